@@ -1,0 +1,7 @@
+"""Pallas kernels, each with one public function, a `jax.numpy` reference and an `implementation=` argument."""
+
+from pallas_kernels.attention.api import attention, attention_backend
+from pallas_kernels.attention.online_softmax import finish_softmax, merge_softmax
+from pallas_kernels.backends import assume_target, use_references
+
+__all__ = ["assume_target", "attention", "attention_backend", "finish_softmax", "merge_softmax", "use_references"]

@@ -1,0 +1,82 @@
+"""Which blocks of scores a fold must visit, and which of those need no masking."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.attention.mask import Mask
+
+# Odd multipliers whose top five product bits hash a document id into one bit of each signature word.
+_HASHES = np.array([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F], np.uint32)
+
+
+def block_ranges(mask: Mask, block_rows: int, block_columns: int, reach: jax.Array | None = None) -> jax.Array:
+    """`(start, stop, clear_start, clear_stop)` for each block of rows, shaped `[batch or 1, heads or 1, blocks, 4]`.
+
+    Blocks of columns outside `[start, stop)` are hidden, and that range is never empty. Those within
+    `[clear_start, clear_stop)` are wholly visible. `reach`, from `alibi_reach`, also hides far blocks.
+    Without documents or a reach, the result is a constant.
+    """
+    count = -(-mask.columns // block_columns)
+    first_row = np.arange(0, mask.rows, block_rows)
+    first, last = first_row + mask.offset, np.minimum(first_row + block_rows, mask.rows) - 1 + mask.offset
+    everything = mask.rows + mask.columns
+    before, after = (everything if extent is None else extent for extent in (mask.before, mask.after))
+
+    start, stop = (first - before) // block_columns, (last + after) // block_columns + 1
+    clear_start = -((before - last) // block_columns)
+    clear_stop = np.minimum(first + after + 1, mask.columns) // block_columns
+    xp = np if mask.row_ids is None and reach is None else jnp
+    if reach is not None:
+        reach = jnp.where(reach < everything, reach, everything).astype(jnp.int32)[..., None] + 1
+        start = jnp.maximum(start[None, None], (first[None, None] - reach) // block_columns)
+        stop = jnp.minimum(stop[None, None], (last[None, None] + reach) // block_columns + 1)
+    ranges = [bound.reshape((1, 1, -1)) if bound.ndim == 1 else bound for bound in (start, stop, clear_start, clear_stop)]
+    if mask.row_ids is not None:
+        documents = _document_ranges(mask.padded(block_rows, block_columns), block_rows, block_columns)
+        narrow = (jnp.maximum, jnp.minimum) * 2
+        ranges = [pick(bound, other[:, None]) for pick, bound, other in zip(narrow, ranges, documents, strict=True)]
+    ranges[0] = xp.clip(ranges[0], 0, count - 1)
+    ranges[1] = xp.clip(ranges[1], ranges[0] + 1, count)
+    return jnp.asarray(xp.stack(xp.broadcast_arrays(*ranges), -1), jnp.int32)
+
+
+def alibi_reach(q: jax.Array, k: jax.Array, slopes: jax.Array, scale: float) -> jax.Array:
+    """The distance, for each `[batch, head]`, past which all keys together weigh under 2⁻²⁴ of a query's own key.
+
+    Scores lie within ±scale·|q|·|k|, and the biases past a distance sum as a geometric series on either side.
+    """
+    q_norm, k_norm = (jnp.sqrt(jnp.square(x.astype(jnp.float32)).sum(-1).max(1)) for x in (q, k))
+    spread = 2 * scale * q_norm * jnp.repeat(k_norm, q.shape[2] // k.shape[2], axis=1)
+    reach = (spread + 25 * math.log(2) - jnp.log(-jnp.expm1(-slopes))) / slopes
+    return jnp.where(slopes > 0, reach, jnp.inf)
+
+
+def _document_ranges(mask: Mask, block_rows: int, block_columns: int) -> tuple[jax.Array, ...]:
+    """Two blocks can share a document only if their spans of ids overlap and so do their hashed signatures.
+
+    The first test is exact for sorted ids, and the second nearly so for any ids with few documents to a block.
+    """
+    assert mask.row_ids is not None and mask.column_ids is not None
+    row_low, row_high, row_pure, *row_words = (x[:, :, None] for x in _summarise(mask.row_ids, block_rows))
+    low, high, pure, *words = (x[:, None, :] for x in _summarise(mask.column_ids, block_columns))
+    shared = (row_low <= high) & (low <= row_high)
+    for row_word, word in zip(row_words, words, strict=True):
+        shared &= row_word & word != 0
+    clear = row_pure & pure & (row_low == low)
+
+    index = jax.lax.broadcasted_iota(jnp.int32, shared.shape, 2)
+    start, clear_start = (jnp.where(x, index, shared.shape[2]).min(2) for x in (shared, clear))
+    stop, clear_stop = (jnp.where(x, index + 1, 0).max(2) for x in (shared, clear))
+    unbroken = clear.sum(2) == clear_stop - clear_start
+    return start, stop, clear_start, jnp.where(unbroken, clear_stop, 0)
+
+
+def _summarise(ids: jax.Array, block: int) -> tuple[jax.Array, ...]:
+    """For each block: the least and greatest document id, whether it is all one document, and its signature."""
+    ids = ids.reshape(ids.shape[0], -1, block)
+    low, high = jnp.where(ids >= 0, ids, np.iinfo(np.int32).max).min(2), ids.max(2)
+    bits = (jnp.where(ids >= 0, np.uint32(1) << (ids.astype(jnp.uint32) * factor >> 27), 0) for factor in _HASHES)
+    return low, high, (ids.min(2) == high) & (high >= 0), *(jnp.bitwise_or.reduce(x, 2) for x in bits)

@@ -1,0 +1,61 @@
+"""The choice of a backend, shared by every operation."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Literal, get_args
+
+import jax
+
+Target = Literal["hopper", "gpu", "tpu", "cpu"]
+
+# Both switches are part of jit's cache key, so flipping one retraces.
+_references = jax.make_user_context(False)
+_assumed_target = jax.make_user_context(None)
+
+
+def use_references() -> AbstractContextManager[None]:
+    """Run every kernel's `jax.numpy` reference, which `jax.jvp` and `jax.hessian` can differentiate."""
+    return _references(True)
+
+
+def assume_target(name: Target) -> AbstractContextManager[None]:
+    """Choose backends as if on another device, to lower, export or interpret a program without having one."""
+    if name not in get_args(Target):
+        raise ValueError(f"Unknown target {name!r}; choose from {', '.join(get_args(Target))}.")
+    return _assumed_target(name)
+
+
+def target() -> Target:
+    """The kind of device that computations run on by default."""
+    if _assumed_target.value is not None:
+        return _assumed_target.value
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    if not isinstance(device, jax.Device):  # unset, or the name of a platform
+        device = jax.local_devices(backend=device)[0]
+    if device.platform == "gpu":
+        return "hopper" if getattr(device, "compute_capability", None) == "9.0" else "gpu"
+    return "tpu" if device.platform == "tpu" else "cpu"
+
+
+def hopper_refusal() -> str | None:
+    """Why Mosaic GPU kernels for Hopper cannot run here, or None if they can."""
+    if target() != "hopper":
+        return f"it needs a Hopper GPU (H100, H200), and the default device is a {target().upper()} of another kind"
+    if jax.__version_info__ < (0, 11, 2):
+        return f"it needs jax 0.11.2 or later, not {jax.__version__}"
+    return None
+
+
+def choose(implementation: str | None, refusals: Mapping[str, str | None]) -> str:
+    """Pick a backend from `refusals`, which maps names, fastest first, to why they cannot serve the call (or None).
+
+    `"reference"` serves every call and need not be listed.
+    """
+    refusals = {**refusals, "reference": None}
+    if implementation is None:
+        return "reference" if _references.value else next(name for name, why in refusals.items() if why is None)
+    if implementation not in refusals:
+        raise ValueError(f"Unknown implementation {implementation!r}; choose from {', '.join(refusals)}, or None.")
+    if refusals[implementation] is not None:
+        raise ValueError(f"implementation={implementation!r} cannot serve this call: {refusals[implementation]}.")
+    return implementation
