@@ -1,0 +1,3 @@
+from nnjax.cli import app
+
+app(prog_name="nnjax")

@@ -1,0 +1,54 @@
+"""What the terminal shows. Users' text is never read as markup or as escape codes."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich import progress
+from rich.console import Console
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_SECONDS_BETWEEN_LINES = 10
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters, but for tabs and newlines, spelt out."""
+    return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def console() -> Console:
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def track_reading(chunks: range) -> Iterable[int]:
+    terminal = console()
+    return progress.track(chunks, "Reading images", console=terminal, transient=True, disable=not terminal.is_terminal)
+
+
+@contextmanager
+def training_progress(steps: int, per_step: int, unit: str) -> Iterator[Callable[[dict[str, float]], None]]:
+    """A function that shows metrics: on a bar in a terminal, and as occasional lines elsewhere."""
+    terminal = console()
+    columns = progress.BarColumn(), progress.TextColumn("{task.description}", markup=False)
+    bar = progress.Progress(*columns, console=terminal, transient=True, disable=not terminal.is_terminal)
+    task = bar.add_task("compiling", total=steps)
+    first: dict[str, float] = {}
+    last_line = 0.0
+
+    def show(metrics: dict[str, float]) -> None:
+        nonlocal first, last_line
+        first = first or metrics  # The rate leaves out the first step, which compiles.
+        step, seconds = int(metrics["step"]), metrics["seconds"]
+        parts = [f"step {step}/{steps}", f"loss {metrics['loss']:.4f}"]
+        if seconds > first["seconds"]:
+            rate = (step - first["step"]) / (seconds - first["seconds"])
+            parts += [f"{rate * per_step:,.0f} {unit}/s", f"{timedelta(seconds=round((steps - step) / rate))} left"]
+        bar.update(task, completed=step, description="  ".join(parts))
+        results = [f"{name} {value:.4f}" for name, value in metrics.items() if name.startswith("val_")]
+        if results or (not terminal.is_terminal and seconds >= last_line + _SECONDS_BETWEEN_LINES):
+            terminal.print("  ".join(parts + results))
+            last_line = seconds
+
+    with bar:
+        yield show

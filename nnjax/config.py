@@ -1,0 +1,139 @@
+"""Recipes: YAML files with dotted overrides, checked before anything runs."""
+
+import dataclasses
+import difflib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+import yaml
+
+from nnjax.checks import check_choice
+from nnjax.data.config import DataConfig
+from nnjax.data.text import read_text
+from nnjax.models import CONFIGS, ModelConfig
+from nnjax.training.loop import TrainConfig
+from nnjax.training.optimizer import OptimizerConfig
+
+T = TypeVar("T")
+
+_PACKAGE = Path(__file__).parent
+RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
+"""The shipped recipes: inside an installed package, or beside it in a checkout."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    model: dict[str, Any]
+    """The settings of `model_config`, which may still lack the size that the data decides."""
+    data: DataConfig
+    optimizer: OptimizerConfig
+    train: TrainConfig
+
+    @property
+    def outputs_key(self) -> str:
+        return "vocab_size" if self.model["kind"] == "gpt" else "num_classes"
+
+    def model_config(self, num_outputs: int = 1) -> ModelConfig:
+        """The model for data with this many characters or classes. The recipe may ask for more, but not for fewer."""
+        settings = dict(self.model)
+        config_type = CONFIGS[settings.pop("kind")]
+        if settings.get(self.outputs_key) is None:
+            settings[self.outputs_key] = num_outputs
+        config = _validate("model", config_type, settings)
+        if (stated := getattr(config, self.outputs_key)) < num_outputs:
+            raise ValueError(
+                f"model.{self.outputs_key} is {stated}, but the data needs {num_outputs}. Leave it out to fit the data."
+            )
+        return config
+
+    def to_yaml(self, model: ModelConfig) -> str:
+        """Every setting, defaults included."""
+        sections = dataclasses.asdict(self) | {"model": {"kind": model.kind, **dataclasses.asdict(model)}}
+        return yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
+
+
+def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
+    """Read a YAML file or a shipped recipe by name, and apply overrides such as "train.steps=100"."""
+    sections = _read_sections(_locate(source))
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        section, _, name = key.partition(".")
+        if not equals or not name:
+            raise ValueError(f"{override!r} is no override. Write section.key=value, as in train.steps=100.")
+        # Other values stay text until their setting's type is known, so that a path such as 2024 is no number.
+        sections.setdefault(section, {})[name] = _parse(value, key) if value == "null" or value[:1] == "[" else value
+    names = [field.name for field in dataclasses.fields(Recipe)]
+    if unknown := [section for section in sections if section not in names]:
+        raise ValueError(f"There is no section {unknown[0]!r}. {_suggest(unknown[0], names)}")
+    model = {"kind": "gpt", **sections.get("model", {})}
+    check_choice("model.kind", model["kind"], list(CONFIGS))
+    recipe = Recipe(
+        model,
+        _validate("data", DataConfig, sections.get("data", {})),
+        _validate("optimizer", OptimizerConfig, sections.get("optimizer", {})),
+        _validate("train", TrainConfig, sections.get("train", {})),
+    )
+    recipe.model_config()
+    return recipe
+
+
+def _locate(source: str) -> Path:
+    shipped = {path.stem: path for path in sorted(RECIPES.glob("*.yaml"))}
+    if (path := Path(source).expanduser()).is_file():
+        return path
+    if source in shipped:
+        return shipped[source]
+    raise FileNotFoundError(f"{source!r} is neither a file nor a recipe. The recipes are {', '.join(shipped)}.")
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """Refuses a repeated key, where PyYAML would drop the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str, source: object) -> Any:
+    try:
+        return yaml.load(text, _UniqueKeyLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ValueError(f"{source} is not valid YAML at line {line}: {error.problem}.") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"{source} is not valid YAML: {error}") from None
+
+
+def _read_sections(path: Path) -> dict[str, dict[str, Any]]:
+    sections = _parse(read_text(path), path)
+    if not isinstance(sections, dict) or not all(isinstance(keys, dict | None) for keys in sections.values()):
+        raise ValueError(f"{path} must have the sections model, data, optimizer and train, with keys indented below.")
+    return {section: keys or {} for section, keys in sections.items()}
+
+
+def _validate(section: str, config_type: type[T], settings: dict[str, Any]) -> T:
+    rules = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+    try:
+        return pydantic.TypeAdapter(list[config_type], config=rules).validate_python([settings])[0]  # type: ignore[valid-type]
+    except pydantic.ValidationError as error:
+        # A misspelt key also leaves its setting missing: name the misspelling.
+        problem = min(error.errors(), key=lambda problem: problem["type"] != "unexpected_keyword_argument")
+    if problem["type"] == "value_error":
+        raise ValueError(f"In {section}: {problem['ctx']['error']}")
+    key = f"{section}.{problem['loc'][1]}"
+    if problem["type"] == "unexpected_keyword_argument":
+        keys = [f"{section}.{field.name}" for field in dataclasses.fields(config_type)]  # type: ignore[arg-type]
+        raise ValueError(f"There is no setting {key}. {_suggest(key, keys)}")
+    if problem["type"] == "missing" and len(problem["loc"]) == 2:
+        raise ValueError(f"{key} is missing. Add it to the recipe.")
+    raise ValueError(f"{key} is {problem['input']!r}. {problem['msg']}.")
+
+
+def _suggest(name: object, names: list[str]) -> str:
+    close = difflib.get_close_matches(str(name), names, n=1, cutoff=0.8)
+    return f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(names)}."

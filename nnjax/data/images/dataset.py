@@ -1,0 +1,123 @@
+"""Labelled images as batches for a classifier."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from nnjax.data.batches import IGNORED, Batch, in_order, shuffled
+from nnjax.data.config import DataConfig
+from nnjax.data.datasets import cache_folder
+from nnjax.data.images.preprocessing import Preprocessing, Shape, load_pixels
+from nnjax.data.images.readers import Labelled, read_images
+
+Track = Callable[[range], Iterable[int]]
+"""Wraps a long loop, to show its progress."""
+
+_CHUNK = 64
+_VALUES_FOR_MOMENTS = 2**24
+
+
+@dataclass(frozen=True)
+class ImageData:
+    """Batches of bytes, for `preprocessing.normalize`, with class numbers as targets."""
+
+    preprocessing: Preprocessing
+    training: Batch
+    validation: Batch
+    config: DataConfig
+
+    @classmethod
+    def load(cls, config: DataConfig, shape: Shape, track: Track = iter) -> Self:
+        """Without validation images, a fixed random share of each class is held out."""
+        if shape[2] not in (1, 3):
+            raise ValueError(f"model.channels is {shape[2]}, but images are read as grey (1) or colour (3).")
+        if config.shift >= min(shape[:2]):
+            raise ValueError(f"data.shift is {config.shift}, but must be below the image's side, {min(shape[:2])}.")
+        path = config.location()
+        training, *held_out = read_images(path, shape, config.channels_first)
+        if (validation_path := config.validation_location()) is not None:
+            held_out = read_images(validation_path, shape, config.channels_first)[-1:]
+        classes = sorted(np.unique(training.labels).tolist(), key=_numbers_first)
+        if len(classes) < 2:
+            raise ValueError(f"{path} has only the class {classes[0]!r}, but a classifier needs two or more.")
+        training, validation = (training, *held_out) if held_out else _hold_out(training, config.validation_fraction)
+        if not len(validation.labels):
+            raise ValueError(f"{path} has one image in each class, which leaves none for validation. Add more.")
+        if unseen := sorted(set(validation.labels.tolist()).difference(classes)):
+            raise ValueError(f"The validation images have the classes {unseen[:5]}, which the training images lack.")
+
+        numbers = {name: number for number, name in enumerate(classes)}
+        splits = [
+            Batch(_in_shape(images, shape, track), np.array([numbers[name] for name in labels.tolist()], np.int32))
+            for images, labels in (training, validation)
+        ]
+        return cls(Preprocessing(shape, *_moments(splits[0].inputs), tuple(classes)), splits[0], splits[1], config)
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.preprocessing.classes)
+
+    def __str__(self) -> str:
+        training, validation = len(self.training.targets), len(self.validation.targets)
+        return f"{training:,} images for training and {validation:,} for validation, in {self.num_outputs} classes"
+
+    def training_batch(self, batch_size: int, seed: int, step: int) -> Batch:
+        chosen, _ = shuffled(len(self.training.targets), batch_size, seed, step)
+        random = np.random.default_rng([seed, step, 1])
+        images = augment(self.training.inputs[chosen], random, flip=self.config.flip, shift=self.config.shift)
+        return Batch(images, self.training.targets[chosen])
+
+    def validation_batches(self, batch_size: int) -> Iterator[Batch]:
+        images, labels = self.validation
+        for chosen in in_order(len(labels), batch_size):
+            real = np.minimum(chosen, len(labels) - 1)
+            yield Batch(images[real], np.where(chosen == real, labels[real], IGNORED))
+
+
+def augment(images: np.ndarray, random: np.random.Generator, *, flip: bool, shift: int) -> np.ndarray:
+    """Mirror half the images left to right, and move each by up to `shift` pixels along both axes, filling with black."""
+    count, height, width, _ = images.shape
+    if shift:
+        padded = np.pad(images, [(0, 0), (shift, shift), (shift, shift), (0, 0)])
+        corners = random.integers(2 * shift + 1, size=(count, 2)).tolist()
+        images = np.stack([image[y : y + height, x : x + width] for image, (y, x) in zip(padded, corners, strict=True)])
+    if flip:
+        images = np.where(random.random((count, 1, 1, 1)) < 0.5, images[:, :, ::-1], images)
+    return images
+
+
+def _numbers_first(name: str) -> tuple[float, str]:
+    return (int(name) if name.isdecimal() else np.inf), name
+
+
+def _hold_out(data: Labelled, fraction: float) -> tuple[Labelled, Labelled]:
+    _, classes, sizes = np.unique(data.labels, return_inverse=True, return_counts=True)
+    order = np.lexsort([np.random.default_rng(0).random(len(classes)), classes])
+    held = np.zeros(len(classes), bool)
+    for members in np.split(order, sizes.cumsum()[:-1]):
+        held[members[: min(max(1, round(fraction * len(members))), len(members) - 1)]] = True
+    return Labelled(data.images[~held], data.labels[~held]), Labelled(data.images[held], data.labels[held])
+
+
+def _in_shape(images: np.ndarray, shape: Shape, track: Track) -> np.ndarray:
+    """Decode and resize once, into a temporary file: memory is no limit, and a damaged image shows before training."""
+    if images.shape[1:] == shape:
+        return np.ascontiguousarray(images)
+    with tempfile.TemporaryFile(dir=cache_folder()) as file, ThreadPoolExecutor(os.cpu_count()) as pool:
+        for start in track(range(0, len(images), _CHUNK)):
+            for pixels in pool.map(lambda image: load_pixels(image, shape), images[start : start + _CHUNK]):
+                file.write(pixels.tobytes())
+        file.flush()
+        return np.memmap(file, np.uint8, "r", shape=(len(images), *shape))
+
+
+def _moments(images: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Each channel's mean and standard deviation, over evenly spaced images."""
+    sample = images[:: images.size // _VALUES_FOR_MOMENTS + 1]
+    channels = [sample[..., channel] / 255 for channel in range(images.shape[-1])]
+    return tuple(float(c.mean()) for c in channels), tuple(max(float(c.std()), 1 / 255) for c in channels)

@@ -1,0 +1,76 @@
+"""From any image to a model's input: one path for training and for classifying."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
+Shape = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """What a classifier was trained on: the shape, each channel's moments on a scale of 0 to 1, and the classes."""
+
+    shape: Shape
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    classes: tuple[str, ...]
+
+    def pixels(self, source: ImageSource) -> np.ndarray:
+        return load_pixels(source, self.shape)
+
+    def normalize(self, pixels: Any) -> Any:
+        """A batch of bytes as a model's input. It takes JAX arrays too, so that only bytes travel to the device."""
+        mean, std = np.array([self.mean, self.std], np.float32).reshape(2, 1, 1, 1, -1)
+        return (pixels.astype(np.float32) / 255 - mean) / std
+
+
+def load_pixels(source: ImageSource, shape: Shape) -> np.ndarray:
+    """Bytes of `shape`: the image upright, without transparency, scaled to cover the shape and cropped to its centre."""
+    if isinstance(source, np.ndarray):
+        if source.ndim != 2 and (source.ndim != 3 or source.shape[2] > 4):
+            raise ValueError(
+                f"An image has shape {list(source.shape)}, but must be [height, width] or have 1 to 4 channels last."
+            )
+        pixels = as_bytes(source, "An image")
+        return _fit(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels), shape)
+    if isinstance(source, Image.Image):
+        return _fit(source, shape)
+    try:
+        with Image.open(source) as image:
+            image.draft(None, (2 * max(shape), 2 * max(shape)))  # A large JPEG then decodes at a fraction of its size.
+            return _fit(image, shape)
+    except FileNotFoundError:
+        raise FileNotFoundError(f"The image {source} does not exist.") from None
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise ValueError(f"{source} cannot be read as an image ({error}). Replace or remove it.") from None
+
+
+def _fit(image: Image.Image, shape: Shape) -> np.ndarray:
+    height, width, channels = shape
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255.
+        image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        image = Image.fromarray(as_bytes(np.asarray(image), "The image"))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (width, height), Image.Resampling.BICUBIC)
+    return np.asarray(image).reshape(shape)
+
+
+def as_bytes(pixels: np.ndarray, name: str) -> np.ndarray:
+    """Pixels from 0 to 1, to 255 or to 65,535, whichever is the least that holds them all, as bytes."""
+    if pixels.dtype.kind not in "buif":
+        raise ValueError(f"{name} holds {pixels.dtype} values, but pixels must be numbers.")
+    low, high = float(pixels.min()), float(pixels.max())
+    if not 0 <= low <= high <= 65535:
+        raise ValueError(f"{name} has pixels from {low:g} to {high:g}. Give them unnormalised, in 0–1 or 0–255.")
+    if pixels.dtype == np.uint8 and high > 1:
+        return pixels
+    white = next(white for white in (1, 255, 65535) if high <= white)
+    return np.rint(pixels * np.float32(255 / white)).astype(np.uint8)

@@ -1,0 +1,136 @@
+"""Attention layers: projections around `ops.attention`."""
+
+from typing import ClassVar, Self, get_args
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from nnjax import ops
+from nnjax.checks import check_choice, check_positive, check_shape, check_sizes
+from nnjax.layers.linear import Linear
+from nnjax.layers.pytree import layer, static
+
+
+@layer
+class MultiHeadAttention:
+    """output(softmax(query(x)·key(context)ᵀ / √head_width)·value(context)), head by head."""
+
+    query: Linear
+    key: Linear
+    value: Linear
+    output: Linear
+    num_heads: int = static()
+    rope: ops.RopeLayout | None = static()
+    rope_base: float = static()
+    alibi: bool = static()
+    causal: ClassVar[bool] = False
+
+    @classmethod
+    def init(
+        cls,
+        key: PRNGKeyArray,
+        d_model: int,
+        num_heads: int,
+        *,
+        num_kv_heads: int | None = None,
+        rope: ops.RopeLayout | None = None,
+        rope_base: float = 10000.0,
+        alibi: bool = False,
+        bias: bool = True,
+    ) -> Self:
+        """With fewer `num_kv_heads` than `num_heads`, neighbouring query heads share their keys and values."""
+        kv_width = key_value_width(d_model, num_heads, num_kv_heads)
+        check_rope(rope, rope_base, d_model // num_heads)
+        keys = jax.random.split(key, 4)
+        return cls(
+            query=Linear.init(keys[0], d_model, d_model, bias=bias),
+            key=Linear.init(keys[1], d_model, kv_width, bias=bias),
+            value=Linear.init(keys[2], d_model, kv_width, bias=bias),
+            output=Linear.init(keys[3], d_model, d_model, bias=bias),
+            num_heads=num_heads,
+            rope=rope,
+            rope_base=rope_base,
+            alibi=alibi,
+        )
+
+    def __call__(
+        self,
+        x: Float[Array, "batch length d_model"],
+        context: Float[Array, "batch context_length d_model"] | None = None,
+        *,
+        segment_ids: Int[Array, "batch length"] | None = None,
+        positions: Int[Array, "*batch length"] | None = None,
+        context_mask: Bool[Array, "batch context_length"] | None = None,
+    ) -> Float[Array, "batch length d_model"]:
+        """Attend within `x`, or from `x` to the rows of `context` where `context_mask` holds.
+
+        Within `x`, a token sees only those with its own segment id, and a negative id marks padding.
+        RoPE reads `positions`.
+        """
+        check_shape(f"{type(self).__name__}'s input", x.shape, "batch", "length", len(self.query.kernel))
+        if context is None:
+            if context_mask is not None:
+                raise ValueError("context_mask needs a context. Mark padding in x with negative segment_ids.")
+            heads = self._attend_within(x, segment_ids, positions)
+        elif self.causal or self.rope or self.alibi or segment_ids is not None or positions is not None:
+            raise ValueError(
+                "A context shares no positions with x, so it rules out causality, RoPE, ALiBi, positions and "
+                "segment_ids. Use a plain MultiHeadAttention, and mark the context's padding with context_mask."
+            )
+        else:
+            heads = self._attend_across(x, context, context_mask)
+        return self.output(jax.lax.collapse(heads, 2))
+
+    def _attend_within(self, x: Array, segment_ids: Array | None, positions: Array | None) -> Array:
+        q, k, v = self._project(x, x)
+        if self.rope:
+            positions = ops.per_token(positions, *x.shape[:2])
+            q, k = (ops.rope(part, positions, self.rope_base, self.rope) for part in (q, k))
+        slopes = ops.alibi_slopes(self.num_heads) if self.alibi else None
+        return ops.attention(q, k, v, causal=self.causal, segment_ids=segment_ids, alibi_slopes=slopes)
+
+    def _attend_across(self, x: Array, context: Array, mask: Array | None) -> Array:
+        check_shape("context", context.shape, len(x), "context_length", len(self.key.kernel))
+        q, k, v = self._project(x, context.astype(ops.float_dtype(x)))
+        if mask is None:
+            return ops.attention(q, k, v)
+        # The kernel's masks describe one sequence. Here one more feature sinks the scores of the hidden keys instead.
+        check_shape("context_mask", mask.shape, *context.shape[:2])
+        visible, large, width = mask[:, :, None, None], 2.0**15, q.shape[-1]
+        one_more = [(0, 0), (0, 0), (0, 0), (0, 1)]
+        hidden_key = jnp.zeros((1, 1, 1, width + 1), k.dtype).at[..., -1].set(-large)
+        q = jnp.pad(q, one_more, constant_values=large)
+        k = jnp.where(visible, jnp.pad(k, one_more), hidden_key)
+        v = jnp.where(visible, jnp.pad(v, one_more), 0)
+        return ops.attention(q, k, v, scale=width**-0.5)[..., :-1]
+
+    def _project(self, x: Array, context: Array) -> list[Array]:
+        width = self.query.kernel.shape[1] // self.num_heads
+        parts = self.query(x), self.key(context), self.value(context)
+        return [part.reshape(*part.shape[:2], part.shape[2] // width, width) for part in parts]
+
+
+@layer
+class CausalSelfAttention(MultiHeadAttention):
+    """Self-attention in which each token sees only itself and earlier ones."""
+
+    causal: ClassVar[bool] = True
+
+
+def key_value_width(d_model: int, num_heads: int, num_kv_heads: int | None) -> int:
+    """The width of all key heads together. Raises if the heads do not divide evenly."""
+    num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+    check_sizes(d_model=d_model, num_heads=num_heads, num_kv_heads=num_kv_heads)
+    if d_model % num_heads:
+        raise ValueError(f"d_model {d_model} does not split into num_heads {num_heads}. Make it a multiple of that.")
+    if num_heads % num_kv_heads:
+        raise ValueError(f"num_kv_heads {num_kv_heads} does not divide num_heads {num_heads}. Choose a divisor of it.")
+    return d_model // num_heads * num_kv_heads
+
+
+def check_rope(layout: ops.RopeLayout | None, base: float, head_width: int) -> None:
+    check_choice("The RoPE layout", layout, (None, *get_args(ops.RopeLayout)))
+    check_positive(rope_base=base)
+    if layout and head_width % 2:
+        raise ValueError(f"RoPE rotates pairs of features, but d_model / num_heads is {head_width}. Make it even.")

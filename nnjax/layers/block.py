@@ -1,0 +1,100 @@
+"""The pre-norm block of both the encoder and the decoder."""
+
+from typing import Any, ClassVar, Self
+
+import jax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from nnjax import ops
+from nnjax.checks import check_fraction
+from nnjax.layers.attention import CausalSelfAttention, MultiHeadAttention
+from nnjax.layers.feed_forward import Activation, FeedForward
+from nnjax.layers.norms import Norm, NormName, Statistics, init_norm, initial_statistics, normalize
+from nnjax.layers.pytree import layer, split_key, static
+
+BlockStatistics = tuple[Statistics | None, Statistics | None]
+
+
+@layer
+class Block:
+    """x += attention(norm(x)), then x += feed_forward(norm(x)), with dropout on both additions."""
+
+    attention_norm: Norm
+    attention: MultiHeadAttention
+    feed_forward_norm: Norm
+    feed_forward: FeedForward
+    dropout: float = static()
+    attention_type: ClassVar[type[MultiHeadAttention]] = MultiHeadAttention
+
+    @classmethod
+    def init(
+        cls,
+        key: PRNGKeyArray,
+        d_model: int,
+        num_heads: int,
+        d_ff: int,
+        *,
+        norm: NormName = "layer",
+        norm_eps: float | None = None,
+        activation: Activation = "quick_gelu",
+        dropout: float = 0.0,
+        bias: bool = True,
+        **attention_options: Any,
+    ) -> Self:
+        """`attention_options` go to `MultiHeadAttention.init`."""
+        check_fraction("dropout", dropout, below_one=True)
+        if cls.attention_type.causal:
+            check_causal_norm(norm)
+        attention_key, feed_forward_key = jax.random.split(key)
+        return cls(
+            attention=cls.attention_type.init(attention_key, d_model, num_heads, bias=bias, **attention_options),
+            attention_norm=init_norm(norm, d_model, norm_eps),
+            feed_forward=FeedForward.init(feed_forward_key, d_model, d_ff, activation=activation, bias=bias),
+            feed_forward_norm=init_norm(norm, d_model, norm_eps),
+            dropout=dropout,
+        )
+
+    def __call__(self, x: Float[Array, "batch length d_model"], **options: Any) -> Float[Array, "batch length d_model"]:
+        """The output of `forward`, without the statistics."""
+        return self.forward(x, **options)[0]
+
+    def initial_statistics(self) -> BlockStatistics:
+        return initial_statistics(self.attention_norm), initial_statistics(self.feed_forward_norm)
+
+    @jax.jit  # Equal blocks are then traced once, however many a model has.
+    def forward(
+        self,
+        x: Float[Array, "batch length d_model"],
+        statistics: BlockStatistics = (None, None),
+        *,
+        key: PRNGKeyArray | None = None,
+        segment_ids: Int[Array, "batch length"] | None = None,
+        positions: Int[Array, "*batch length"] | None = None,
+    ) -> tuple[Float[Array, "batch length d_model"], BlockStatistics]:
+        """The output, and BatchNorm's statistics for the next call.
+
+        A `key` makes it a training call: dropout is drawn from it, and BatchNorm uses the batch's moments and updates
+        `statistics`. Without `statistics`, BatchNorm always uses the batch's.
+        """
+        training, keys = key is not None, split_key(key, 2)
+        y, first = normalize(self.attention_norm, x, statistics[0], training=training, segment_ids=segment_ids)
+        x += ops.dropout(self.attention(y, segment_ids=segment_ids, positions=positions), self.dropout, keys[0])
+        y, second = normalize(self.feed_forward_norm, x, statistics[1], training=training, segment_ids=segment_ids)
+        return x + ops.dropout(self.feed_forward(y), self.dropout, keys[1]), (first, second)
+
+
+@layer
+class TransformerEncoderLayer(Block):
+    """The block in which every token sees every other."""
+
+
+@layer
+class GPTBlock(Block):
+    """The block in which each token sees only itself and earlier ones."""
+
+    attention_type: ClassVar[type[MultiHeadAttention]] = CausalSelfAttention
+
+
+def check_causal_norm(norm: str) -> None:
+    if norm == "batch":
+        raise ValueError("norm is 'batch', which would leak later tokens into earlier ones. Choose 'layer' or 'rms'.")

@@ -1,0 +1,141 @@
+"""Normalisation layers."""
+
+from typing import Literal, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from nnjax import ops
+from nnjax.checks import check_choice, check_fraction, check_positive, check_shape, check_sizes
+from nnjax.layers.pytree import layer, static
+
+
+def _unit_scale(width: int, eps: float) -> Array:
+    check_sizes(width=width)
+    check_positive(eps=eps)
+    return jnp.ones(width, jnp.float32)
+
+
+@layer
+class LayerNorm:
+    """`ops.layer_norm` with a learned scale and bias."""
+
+    scale: Float[Array, " width"]
+    bias: Float[Array, " width"]
+    eps: float = static()
+
+    @classmethod
+    def init(cls, width: int, *, eps: float = 1e-5) -> Self:
+        return cls(_unit_scale(width, eps), jnp.zeros(width, jnp.float32), eps)
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        return ops.layer_norm(x, self.scale, self.bias, self.eps)
+
+
+@layer
+class RMSNorm:
+    """`ops.rms_norm` with a learned scale."""
+
+    scale: Float[Array, " width"]
+    eps: float = static()
+
+    @classmethod
+    def init(cls, width: int, *, eps: float = 1e-6) -> Self:
+        return cls(_unit_scale(width, eps), eps)
+
+    def __call__(self, x: Float[Array, "... width"]) -> Float[Array, "... width"]:
+        return ops.rms_norm(x, self.scale, self.eps)
+
+
+class Statistics(NamedTuple):
+    """BatchNorm's running estimates for each feature."""
+
+    mean: Float[Array, " width"]
+    variance: Float[Array, " width"]
+
+
+@layer
+class BatchNorm:
+    """Normalises each feature over all other axes, leaving out the rows where `mask` is false.
+
+    In training, `norm(x)` uses the batch's own moments and `norm.update(statistics, x)` tracks them.
+    Afterwards `norm(x, statistics)` uses the tracked ones.
+    """
+
+    scale: Float[Array, " width"]
+    bias: Float[Array, " width"]
+    eps: float = static()
+    momentum: float = static()
+
+    @classmethod
+    def init(cls, width: int, *, eps: float = 1e-5, momentum: float = 0.1) -> Self:
+        """`momentum` is the weight of each new batch in the running statistics."""
+        check_fraction("momentum", momentum)
+        return cls(_unit_scale(width, eps), jnp.zeros(width, jnp.float32), eps, momentum)
+
+    def initial_statistics(self) -> Statistics:
+        return Statistics(jnp.zeros_like(ops.widen(self.scale)), jnp.ones_like(ops.widen(self.scale)))
+
+    def __call__(
+        self,
+        x: Float[Array, "... width"],
+        statistics: Statistics | None = None,
+        *,
+        mask: Bool[Array, "..."] | None = None,
+    ) -> Float[Array, "... width"]:
+        check_shape("BatchNorm's input", x.shape, ..., *self.scale.shape)
+        wide = ops.widen(x)
+        moments = self._moments(x, mask)[0] if statistics is None else statistics
+        mean, variance, scale, bias = (ops.per_feature(vector, wide) for vector in (*moments, self.scale, self.bias))
+        return ((wide - mean) * jax.lax.rsqrt(variance + self.eps) * scale + bias).astype(ops.float_dtype(x))
+
+    def update(
+        self, statistics: Statistics, x: Float[Array, "... width"], *, mask: Bool[Array, "..."] | None = None
+    ) -> Statistics:
+        """Move `statistics` towards the mean and the unbiased variance of `x`."""
+        (mean, variance), count = self._moments(jax.lax.stop_gradient(x), mask)
+        batch = Statistics(mean, variance * count / jnp.maximum(count - 1, 1))
+        weight = jnp.where(count > 0, self.momentum, 0)
+        return jax.tree.map(lambda old, new: (old + weight * (new - old)).astype(old.dtype), statistics, batch)
+
+    def _moments(self, x: Array, mask: Array | None) -> tuple[Statistics, Array]:
+        check_shape("BatchNorm's batch", x.shape, ..., "batch", *self.scale.shape)
+        mask = jnp.ones(x.shape[:-1], bool) if mask is None else mask
+        check_shape("BatchNorm's mask", mask.shape, *x.shape[:-1])
+        x, axes = ops.widen(x), tuple(range(x.ndim - 1))
+        mean = masked_mean(x, mask, axes)
+        centred = jnp.where(mask[..., None], x - ops.per_feature(mean, x), 0)
+        return Statistics(mean, masked_mean(jnp.square(centred), mask, axes)), mask.sum()
+
+
+def masked_mean(x: Float[Array, "... width"], mask: Bool[Array, "..."], axis: int | tuple[int, ...]) -> Array:
+    """The mean of the rows where `mask` holds, or 0 if there are none."""
+    mask = mask[..., None]
+    return (jnp.where(mask, ops.widen(x), 0).sum(axis) / jnp.maximum(mask.sum(axis), 1)).astype(x.dtype)
+
+
+Norm = LayerNorm | RMSNorm | BatchNorm
+NormName = Literal["layer", "rms", "batch"]
+NORMS: dict[NormName, type[Norm]] = {"layer": LayerNorm, "rms": RMSNorm, "batch": BatchNorm}
+
+
+def init_norm(name: NormName, width: int, eps: float | None = None) -> Norm:
+    check_choice("norm", name, NORMS)
+    return NORMS[name].init(width) if eps is None else NORMS[name].init(width, eps=eps)
+
+
+def initial_statistics(norm: Norm | None) -> Statistics | None:
+    return norm.initial_statistics() if isinstance(norm, BatchNorm) else None
+
+
+def normalize(
+    norm: Norm, x: Array, statistics: Statistics | None, *, training: bool, segment_ids: Array | None
+) -> tuple[Array, Statistics | None]:
+    """Apply a norm of any kind, and return its statistics for the next call."""
+    if not isinstance(norm, BatchNorm):
+        return norm(x), None
+    mask = None if segment_ids is None else segment_ids >= 0
+    if training and statistics is not None:
+        return norm(x, mask=mask), norm.update(statistics, x, mask=mask)
+    return norm(x, statistics, mask=mask), statistics

@@ -1,0 +1,25 @@
+"""What makes a class a layer."""
+
+import dataclasses
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+from jaxtyping import PRNGKeyArray
+
+T = TypeVar("T")
+
+
+def static() -> Any:
+    """Mark a field as a setting: part of the pytree's structure, and no leaf of it."""
+    return dataclasses.field(metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def layer(cls: type[T]) -> type[T]:
+    """Make `cls` a frozen dataclass and a pytree."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+
+
+def split_key(key: PRNGKeyArray | None, count: int) -> list[PRNGKeyArray | None]:
+    """`count` keys for a training call, or as many `None`s for a call without a key."""
+    return [None] * count if key is None else list(jax.random.split(key, count))

@@ -1,0 +1,114 @@
+"""The decoder-only transformer."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from nnjax import layers, ops
+from nnjax.checks import check_choice, check_shape, check_sizes
+from nnjax.layers.attention import check_rope
+from nnjax.layers.block import check_causal_norm
+from nnjax.layers.norms import init_norm
+from nnjax.layers.pytree import split_key
+from nnjax.models.common import TransformerConfig, parameters
+
+Positions = Literal["learned", "sinusoidal", "rope", "alibi"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPTConfig(TransformerConfig):
+    kind: ClassVar[str] = "gpt"
+    vocab_size: int
+    seq_len: int
+    positions: Positions = "learned"
+    rope_layout: ops.RopeLayout = "interleaved"
+    rope_base: float = 10000.0
+    tied_head: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_sizes(vocab_size=self.vocab_size, seq_len=self.seq_len)
+        check_choice("positions", self.positions, get_args(Positions))
+        check_rope(self.rope, self.rope_base, self.head_width)
+        check_causal_norm(self.norm)
+
+    @property
+    def rope(self) -> ops.RopeLayout | None:
+        return self.rope_layout if self.positions == "rope" else None
+
+
+class GPT(nnx.Module):
+    """Token embeddings, positions, causal blocks, a final norm and a head."""
+
+    def __init__(self, config: GPTConfig, *, rngs: nnx.Rngs) -> None:
+        token_key, position_key, head_key, *block_keys = jax.random.split(rngs.params(), config.num_layers + 3)
+        position_embedding = None
+        if config.positions == "learned":
+            position_embedding = layers.PositionalEncoding.learned(position_key, config.d_model, config.seq_len)
+        elif config.positions == "sinusoidal":
+            position_embedding = layers.PositionalEncoding.init(config.d_model)
+        positions = {"rope": config.rope, "rope_base": config.rope_base, "alibi": config.positions == "alibi"}
+
+        self.config = config
+        self.token_embedding = parameters(layers.Embedding.init(token_key, config.vocab_size, config.d_model))
+        self.position_embedding = parameters(position_embedding)
+        self.blocks = parameters([layers.GPTBlock.init(key, **config.block_options | positions) for key in block_keys])
+        self.final_norm = parameters(init_norm(config.norm, config.d_model, config.norm_eps))
+        self.head = parameters(
+            None
+            if config.tied_head
+            else layers.Linear.init(head_key, config.d_model, config.vocab_size, bias=config.bias)
+        )
+
+    def __call__(
+        self,
+        tokens: Int[Array, "batch length"],
+        *,
+        key: PRNGKeyArray | None = None,
+        segment_ids: Int[Array, "batch length"] | None = None,
+        positions: Int[Array, "*batch length"] | None = None,
+    ) -> Float[Array, "batch length vocab_size"]:
+        """The logits of each next token. See `hidden_states` for the options."""
+        return self.output_layer()(self.hidden_states(tokens, key=key, segment_ids=segment_ids, positions=positions))
+
+    def hidden_states(
+        self,
+        tokens: Int[Array, "batch length"],
+        *,
+        key: PRNGKeyArray | None = None,
+        segment_ids: Int[Array, "batch length"] | None = None,
+        positions: Int[Array, "*batch length"] | None = None,
+    ) -> Float[Array, "batch length d_model"]:
+        """What the head reads.
+
+        A `key` makes it a training call, with dropout. A token sees only earlier ones with its own segment id, and a
+        negative id marks padding. Unless `positions` are given, they count from 0 in each segment.
+        """
+        model, tokens = nnx.as_pure(self), jnp.asarray(tokens)
+        check_shape("tokens", tokens.shape, "batch", "length")
+        if segment_ids is not None:
+            check_shape("segment_ids", segment_ids.shape, *tokens.shape)
+            positions = ops.document_positions(segment_ids) if positions is None else positions
+            # Padding may hold anything, and an id outside an embedding's table would give NaN.
+            tokens = jnp.where(segment_ids < 0, 0, tokens)
+            positions = jnp.where(segment_ids < 0, 0, ops.per_token(positions, *tokens.shape))
+
+        x = model.token_embedding(tokens)
+        x = x.astype(self.config.compute_dtype(x.dtype))
+        if model.position_embedding is not None:
+            x = model.position_embedding(x, positions)
+        input_key, *block_keys = split_key(key if self.config.dropout else None, len(model.blocks) + 1)
+        x = ops.dropout(x, self.config.dropout, input_key)
+        for block, block_key in zip(model.blocks, block_keys, strict=True):
+            x = block(x, key=block_key, segment_ids=segment_ids, positions=positions)
+        return model.final_norm(x)
+
+    def output_layer(self) -> layers.Linear:
+        """The map from hidden states to logits: the head, or the transposed token embedding if they are tied."""
+        if self.head is None:
+            return layers.Linear(nnx.as_pure(self.token_embedding).embedding.T, None)
+        return nnx.as_pure(self.head)

@@ -1,0 +1,38 @@
+"""What training minimises, and what evaluation reports."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nnjax.data.batches import IGNORED
+from nnjax.losses import Total, cross_entropy_total
+
+Objective = Callable[[Any, Any, jax.Array | None], dict[str, Total]]
+"""From a model, a batch and a key to "loss" and any other measures. In evaluation the key is None."""
+
+
+def next_token(label_smoothing: float = 0.0) -> Objective:
+    """A language model's cross-entropy on a batch of (tokens, targets). Targets are smoothed in training only."""
+
+    def objective(model: Any, batch: Any, key: jax.Array | None) -> dict[str, Total]:
+        tokens, targets = batch
+        smoothing = 0.0 if key is None else label_smoothing
+        return {"loss": cross_entropy_total(model(tokens, key=key), targets, IGNORED, smoothing)}
+
+    return objective
+
+
+def classification(
+    normalize: Callable[[jax.Array], jax.Array] = jnp.asarray, label_smoothing: float = 0.0
+) -> Objective:
+    """Cross-entropy and accuracy on a batch of (images, labels). Labels are smoothed in training only."""
+
+    def objective(model: Any, batch: Any, key: jax.Array | None) -> dict[str, Total]:
+        images, labels = batch
+        logits = model(normalize(images), key=key)
+        loss = cross_entropy_total(logits, labels, IGNORED, 0.0 if key is None else label_smoothing)
+        return {"loss": loss, "accuracy": Total((logits.argmax(-1) == labels).sum(), loss.count)}
+
+    return objective
