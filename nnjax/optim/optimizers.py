@@ -5,8 +5,10 @@ from typing import Any
 
 import jax
 import optax
+from jax.typing import DTypeLike
 
 from nnjax.optim.moments import scale_by_adam, scale_by_momentum
+from nnjax.optim.orthogonal import COEFFICIENTS, Coefficients
 from nnjax.optim.orthogonal_momentum import scale_by_muon
 from nnjax.optim.roles import Matrices, Roles
 from nnjax.optim.settings import Scalar, non_negative
@@ -53,15 +55,27 @@ def muon(
     learning_rate: LearningRate,
     momentum: Scalar = 0.95,
     nesterov: bool = True,
-    ns_steps: int = 5,
+    ns_steps: int | None = None,
     ns_eps: Scalar = 1e-7,
     *,
+    ns_coefficients: Coefficients = COEFFICIENTS,
+    ns_dtype: DTypeLike | None = None,
     matrices: Matrices | None = None,
     stacked: str | Sequence[str] = (),
 ) -> optax.GradientTransformation:
     """Muon on every matrix, and momentum on the rest: `p ← p − η·u`, with the u and the options of `scale_by_muon`."""
     return _descend(
-        learning_rate, scale_by_muon(momentum, nesterov, ns_steps, ns_eps, matrices=matrices, stacked=stacked)
+        learning_rate,
+        scale_by_muon(
+            momentum,
+            nesterov,
+            ns_steps,
+            ns_eps,
+            ns_coefficients=ns_coefficients,
+            ns_dtype=ns_dtype,
+            matrices=matrices,
+            stacked=stacked,
+        ),
     )
 
 
@@ -69,7 +83,7 @@ def muon_adamw(
     learning_rate: LearningRate,
     momentum: Scalar = 0.95,
     nesterov: bool = True,
-    ns_steps: int = 5,
+    ns_steps: int | None = None,
     ns_eps: Scalar = 1e-7,
     *,
     b1: Scalar = 0.9,
@@ -78,6 +92,8 @@ def muon_adamw(
     adamw_scale: Scalar = 1.0,
     weight_decay: Scalar = 0.01,
     mask: Any = None,
+    ns_coefficients: Coefficients = COEFFICIENTS,
+    ns_dtype: DTypeLike | None = None,
     matrices: Matrices | None = None,
     stacked: str | Sequence[str] = (),
 ) -> optax.GradientTransformation:
@@ -88,7 +104,16 @@ def muon_adamw(
     """
     roles = Roles(matrices, stacked, hidden_only=True)
     halves = {
-        "muon": scale_by_muon(momentum, nesterov, ns_steps, ns_eps, matrices=matrices, stacked=stacked),
+        "muon": scale_by_muon(
+            momentum,
+            nesterov,
+            ns_steps,
+            ns_eps,
+            ns_coefficients=ns_coefficients,
+            ns_dtype=ns_dtype,
+            matrices=matrices,
+            stacked=stacked,
+        ),
         "adamw": optax.chain(scale_by_adam(b1, b2, eps), optax.scale(non_negative("adamw_scale", adamw_scale))),
     }
 

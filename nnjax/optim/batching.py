@@ -1,0 +1,140 @@
+"""Orthogonalising many matrices at once: equal shapes share a batch, and the devices of a mesh share each batch."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.typing import ArrayLike, DTypeLike
+
+from nnjax.optim.orthogonal import COEFFICIENTS, Coefficients, Iteration
+from nnjax.optim.roles import Axes
+from nnjax.optim.settings import Scalar
+
+BATCH_ELEMENTS = 2**28  # bounds the workspace
+BATCH_LEAVES = 48  # XLA gathers at most 96 arrays in one kernel
+TRANSPOSE_BELOW = 2**20  # a larger matrix costs more to transpose than a batch of its own does
+
+
+def newton_schulz(
+    matrix: ArrayLike,
+    steps: int | None = None,
+    eps: Scalar = 1e-7,
+    *,
+    coefficients: Coefficients = COEFFICIENTS,
+    dtype: DTypeLike | None = None,
+) -> jax.Array:
+    """Move the singular values of each matrix G [..., m, n] towards 1, and keep its singular vectors.
+
+        X ← G / (‖G‖_F + ε), and at each step A = X·Xᵀ, X ← a·X + (b·A + c·A²)·X
+
+    Args:
+        steps: 5, or as many as `coefficients` lists, unless given.
+        coefficients: (a, b, c), or a list with one triple for each step.
+        dtype: the precision of the products. By default the matrix's own on a CPU and for float64, and otherwise
+            float16 on a GPU and bfloat16 on a TPU. The result always has the matrix's dtype.
+    """
+    matrix = jnp.asarray(matrix)
+    if matrix.ndim < 2 or not jnp.issubdtype(matrix.dtype, jnp.floating):
+        raise ValueError(f"newton_schulz needs real floating-point matrices, not {matrix.dtype}{list(matrix.shape)}.")
+    axes = ("stack",) * (matrix.ndim - 2) + ("in", "out")
+    return orthogonalise([matrix], (axes,), Iteration.create(steps, eps, coefficients, dtype))[0]
+
+
+def folded_shape(shape: Sequence[int], axes: Axes) -> tuple[int, ...]:
+    """The count, rows and columns of the matrices in an array."""
+    sizes = list(zip(shape, axes, strict=True))
+    return tuple(math.prod(size for size, axis in sizes if axis == kind) for kind in ("stack", "in", "out"))
+
+
+@partial(jax.jit, static_argnames="axes")
+def orthogonalise(arrays: list[jax.Array], axes: tuple[Axes, ...], iteration: Iteration) -> list[jax.Array]:
+    """Apply `iteration` to the normalised matrices in each array, keeping its shape, dtype and sharding."""
+    shardings = [jax.typeof(array).sharding for array in arrays]
+    mesh = max((sharding.mesh for sharding in shardings), key=lambda mesh: mesh.size, default=AbstractMesh((), ()))
+    if not mesh.explicit_axes:
+        return _orthogonalise(arrays, iteration, axes, mesh)
+
+    def under_auto_axes(arrays: list[jax.Array], iteration: Iteration) -> list[jax.Array]:
+        return _orthogonalise(arrays, iteration, axes, jax.sharding.get_abstract_mesh())
+
+    shardings = [NamedSharding(mesh, sharding.spec) for sharding in shardings]
+    return jax.sharding.auto_axes(under_auto_axes, axes=mesh.explicit_axes, out_sharding=shardings)(arrays, iteration)
+
+
+def _orthogonalise(
+    arrays: list[jax.Array], iteration: Iteration, axes: tuple[Axes, ...], mesh: AbstractMesh
+) -> list[jax.Array]:
+    orders = [_axis_order(array.shape, own) for array, own in zip(arrays, axes, strict=True)]
+    stacks = [array.transpose(order).reshape(shape) for array, (order, shape) in zip(arrays, orders, strict=True)]
+    results = list(arrays)
+    for batch in _batches(stacks):
+        members = [stacks[i] for i in batch]
+        x = _shared(iteration, _normalised(members, iteration), mesh)
+        ends = list(itertools.accumulate(len(member) for member in members))
+        for i, part in zip(batch, jnp.split(x, ends[:-1]), strict=True):
+            order, array = orders[i][0], arrays[i]
+            part = part.reshape([array.shape[axis] for axis in order]).transpose(np.argsort(order))
+            # Choosing between the two, which XLA later simplifies, hands the array's sharding on under Auto axes.
+            results[i] = jnp.where(True, part.astype(array.dtype), array)
+    return results
+
+
+def _axis_order(shape: tuple[int, ...], axes: Axes) -> tuple[list[int], tuple[int, int, int]]:
+    count, rows, columns = folded_shape(shape, axes)
+    kinds = ["stack", "in", "out"]
+    if rows > columns and rows * columns < TRANSPOSE_BELOW:
+        kinds, rows, columns = ["stack", "out", "in"], columns, rows
+    return sorted(range(len(axes)), key=lambda i: kinds.index(axes[i])), (count, rows, columns)
+
+
+def _batches(stacks: list[jax.Array]) -> list[list[int]]:
+    """Group the indices of stacks with equal matrices into batches of about equal, bounded size."""
+    groups = defaultdict(list)
+    for i, stack in enumerate(stacks):
+        groups[stack.shape[1:], stack.dtype].append(i)
+    batches = []
+    for group in groups.values():
+        most = min(BATCH_LEAVES, BATCH_ELEMENTS // max(1, *(stacks[i].size for i in group)) or 1)
+        batches += [batch.tolist() for batch in np.array_split(group, math.ceil(len(group) / most))]
+    return batches
+
+
+def _normalised(stacks: list[jax.Array], iteration: Iteration) -> jax.Array:
+    """Join stacks, and divide each matrix by its norm plus ε, for any finite values."""
+    working = jnp.dtype(iteration.working_dtype(stacks[0].dtype))
+    wide = jnp.promote_types(stacks[0].dtype, jnp.float32)
+    if working.itemsize == 2 < stacks[0].dtype.itemsize:
+        # The kernel that updates the momentum writes this too, so gradients are read once. bfloat16 needs no scaling.
+        stacks = [jax.lax.optimization_barrier(stack.astype(jnp.bfloat16)) for stack in stacks]
+    x = jnp.concatenate(stacks).astype(wide)
+    # One pass sums the squares both as they are and shrunk; the second sum serves where the first overflows.
+    shrink = 2.0 ** (-5 * jnp.finfo(wide).maxexp // 8)
+    plain, shrunk = (jnp.square(x * factor).sum((1, 2), keepdims=True) for factor in (1, shrink))
+    fits = jnp.isfinite(plain)
+    norm = jnp.where(fits, jnp.sqrt(plain) + jnp.asarray(iteration.eps, wide), jnp.sqrt(shrunk))
+    return (x * jnp.where(fits, 1, shrink).astype(wide) * jnp.where(norm == 0, 0, 1 / norm)).astype(working)
+
+
+def _shared(iteration: Iteration, x: jax.Array, mesh: AbstractMesh) -> jax.Array:
+    """Give each device its share of the whole matrices in `x`."""
+    devices = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+    if devices == 1:
+        return iteration(x)
+    share = jax.P(mesh.auto_axes)
+    whole_stack = NamedSharding(mesh, jax.P(None, jax.P.UNCONSTRAINED, jax.P.UNCONSTRAINED))
+    padded = jax.lax.with_sharding_constraint(jnp.pad(x, ((0, -len(x) % devices), (0, 0), (0, 0))), whole_stack)
+    result = jax.shard_map(
+        Iteration.__call__,
+        mesh=mesh,
+        in_specs=(jax.P(), share),
+        out_specs=share,
+        axis_names=set(mesh.auto_axes),
+        check_vma=False,
+    )(iteration, padded)
+    return jax.lax.with_sharding_constraint(result, whole_stack)[: len(x)]
