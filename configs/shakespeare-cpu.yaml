@@ -1,22 +1,24 @@
 # A character-level GPT on Tiny Shakespeare, sized for two CPU cores.
 model:
   kind: gpt
-  d_model: 96
-  num_heads: 3
-  d_ff: 256
+  d_model: 64
+  num_heads: 4
+  d_ff: 128
   num_layers: 2
-  seq_len: 64
+  seq_len: 32
   positions: rope
   norm: rms
-  activation: relu
+  activation: swiglu
   bias: false
 data:
   dataset: shakespeare
 optimizer:
   name: muon_adamw
   learning_rate: 0.01
+  momentum: 0.9
+  adamw_scale: 3
   decay_fraction: 0.6
 train:
-  steps: 500
+  steps: 520
   batch_size: 32
-  eval_every: 250
+  eval_every: 260

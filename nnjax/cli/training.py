@@ -84,8 +84,8 @@ def _check_memory(config: ModelConfig, batch_size: int) -> None:
     needed = 8 * parameters + batch_size * activations * config.compute_dtype().itemsize
     if needed > available:
         raise MemoryError(
-            f"Training {parameters:,} parameters with train.batch_size={batch_size} needs over {needed // 2**30:,} GiB, "
-            f"but the {device.platform.upper()} has {available // 2**30:,} GiB. Choose a smaller model or batch."
+            f"{parameters:,} parameters with train.batch_size={batch_size} need over {needed // 2**30:,} GiB, but the "
+            f"{device.platform.upper()} has {available // 2**30:,} GiB. Choose a smaller model or batch."
         )
 
 

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from nnjax import ops
 from nnjax.checks import check_choice, check_positive, check_shape, check_sizes
+from nnjax.layers.initializers import init_keys
 from nnjax.layers.linear import Linear
 from nnjax.layers.pytree import layer, static
 
@@ -42,7 +43,7 @@ class MultiHeadAttention:
         """With fewer `num_kv_heads` than `num_heads`, neighbouring query heads share their keys and values."""
         kv_width = key_value_width(d_model, num_heads, num_kv_heads)
         check_rope(rope, rope_base, d_model // num_heads)
-        keys = jax.random.split(key, 4)
+        keys = init_keys(key, 4)
         return cls(
             query=Linear.init(keys[0], d_model, d_model, bias=bias),
             key=Linear.init(keys[1], d_model, kv_width, bias=bias),

@@ -9,6 +9,7 @@ from nnjax import ops
 from nnjax.checks import check_fraction
 from nnjax.layers.attention import CausalSelfAttention, MultiHeadAttention
 from nnjax.layers.feed_forward import Activation, FeedForward
+from nnjax.layers.initializers import init_keys
 from nnjax.layers.norms import Norm, NormName, Statistics, init_norm, initial_statistics, normalize
 from nnjax.layers.pytree import layer, split_key, static
 
@@ -45,7 +46,7 @@ class Block:
         check_fraction("dropout", dropout, below_one=True)
         if cls.attention_type.causal:
             check_causal_norm(norm)
-        attention_key, feed_forward_key = jax.random.split(key)
+        attention_key, feed_forward_key = init_keys(key, 2)
         return cls(
             attention=cls.attention_type.init(attention_key, d_model, num_heads, bias=bias, **attention_options),
             attention_norm=init_norm(norm, d_model, norm_eps),

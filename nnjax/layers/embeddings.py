@@ -2,12 +2,12 @@
 
 from typing import Self
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nnjax import ops
 from nnjax.checks import check_shape, check_sizes
+from nnjax.layers.initializers import normal
 from nnjax.layers.linear import Linear
 from nnjax.layers.pytree import layer, static
 
@@ -22,7 +22,7 @@ class Embedding:
     def init(cls, key: PRNGKeyArray, num_embeddings: int, d_model: int) -> Self:
         """Vectors drawn from N(0, 0.02²)."""
         check_sizes(num_embeddings=num_embeddings, d_model=d_model)
-        return cls(0.02 * jax.random.normal(key, (num_embeddings, d_model), jnp.float32))
+        return cls(normal(key, (num_embeddings, d_model), std=0.02))
 
     def __call__(self, ids: Int[Array, "..."]) -> Float[Array, "... width"]:
         ids = jnp.asarray(ids)

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
@@ -10,6 +9,7 @@ from nnjax import ops
 from nnjax.checks import check_shape, check_sizes
 from nnjax.layers.block import BlockStatistics, TransformerEncoderLayer
 from nnjax.layers.embeddings import Embedding, PositionalEncoding
+from nnjax.layers.initializers import init_keys
 from nnjax.layers.norms import Norm, NormName, Statistics, init_norm, initial_statistics, masked_mean, normalize
 from nnjax.layers.pytree import layer, split_key
 
@@ -52,7 +52,7 @@ class TransformerEncoder:
         `block_options` go to `TransformerEncoderLayer.init`.
         """
         check_sizes(num_layers=num_layers)
-        class_key, position_key, *block_keys = jax.random.split(key, num_layers + 2)
+        class_key, position_key, *block_keys = init_keys(key, num_layers + 2)
         block_options |= {"norm": norm, "norm_eps": norm_eps}
         return cls(
             class_embedding=Embedding.init(class_key, 1, d_model) if class_token else None,

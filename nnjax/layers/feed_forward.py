@@ -4,11 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal, Self
 
-import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from nnjax import ops
 from nnjax.checks import check_choice, check_sizes
+from nnjax.layers.initializers import init_keys
 from nnjax.layers.linear import Linear
 from nnjax.layers.pytree import layer, static
 
@@ -38,7 +38,7 @@ class FeedForward:
     ) -> Self:
         check_sizes(d_model=d_model, d_ff=d_ff)
         check_choice("activation", activation, ACTIVATIONS)
-        gate_key, up_key, down_key = jax.random.split(key, 3)
+        gate_key, up_key, down_key = init_keys(key, 3)
         return cls(
             gate=Linear.init(gate_key, d_model, d_ff, bias=bias) if activation == "swiglu" else None,
             up=Linear.init(up_key, d_model, d_ff, bias=bias),

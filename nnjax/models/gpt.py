@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import ClassVar, Literal, get_args
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -12,6 +11,7 @@ from nnjax import layers, ops
 from nnjax.checks import check_choice, check_shape, check_sizes
 from nnjax.layers.attention import check_rope
 from nnjax.layers.block import check_causal_norm
+from nnjax.layers.initializers import init_keys
 from nnjax.layers.norms import init_norm
 from nnjax.layers.pytree import split_key
 from nnjax.models.common import TransformerConfig, parameters
@@ -45,18 +45,19 @@ class GPT(nnx.Module):
     """Token embeddings, positions, causal blocks, a final norm and a head."""
 
     def __init__(self, config: GPTConfig, *, rngs: nnx.Rngs) -> None:
-        token_key, position_key, head_key, *block_keys = jax.random.split(rngs.params(), config.num_layers + 3)
+        token_key, position_key, head_key, *block_keys = init_keys(rngs.params(), config.num_layers + 3)
         position_embedding = None
         if config.positions == "learned":
             position_embedding = layers.PositionalEncoding.learned(position_key, config.d_model, config.seq_len)
         elif config.positions == "sinusoidal":
             position_embedding = layers.PositionalEncoding.init(config.d_model)
-        positions = {"rope": config.rope, "rope_base": config.rope_base, "alibi": config.positions == "alibi"}
+        options = config.block_options
+        options.update(rope=config.rope, rope_base=config.rope_base, alibi=config.positions == "alibi")
 
         self.config = config
         self.token_embedding = parameters(layers.Embedding.init(token_key, config.vocab_size, config.d_model))
         self.position_embedding = parameters(position_embedding)
-        self.blocks = parameters([layers.GPTBlock.init(key, **config.block_options | positions) for key in block_keys])
+        self.blocks = parameters([layers.GPTBlock.init(key, **options) for key in block_keys])
         self.final_norm = parameters(init_norm(config.norm, config.d_model, config.norm_eps))
         self.head = parameters(
             None

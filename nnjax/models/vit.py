@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from nnjax import layers
 from nnjax.checks import check_choice
 from nnjax.layers.embeddings import count_patches
+from nnjax.layers.initializers import init_keys
 from nnjax.models.common import ClassifierConfig, TransformerConfig, parameters
 
 Positions = Literal["sinusoidal", "learned"]
@@ -41,7 +42,7 @@ class ViT(nnx.Module):
     """Patch embeddings, a `TransformerEncoder` and a head."""
 
     def __init__(self, config: ViTConfig, *, rngs: nnx.Rngs) -> None:
-        patch_key, encoder_key, head_key = jax.random.split(rngs.params(), 3)
+        patch_key, encoder_key, head_key = init_keys(rngs.params(), 3)
         patch_embedding = layers.PatchEmbedding.init(
             patch_key, config.image_size, config.patch_size, config.d_model, channels=config.channels
         )

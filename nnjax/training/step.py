@@ -19,8 +19,8 @@ class Weights(NamedTuple):
 
 
 def split(model: nnx.Module) -> tuple[nnx.GraphDef, Weights]:
-    graph, params, others = nnx.split(model, nnx.Param, ...)
-    return graph, Weights(nnx.to_pure_dict(params), nnx.to_pure_dict(others))
+    params, others = nnx.state(model, nnx.Param, ...)
+    return nnx.graphdef(model), Weights(nnx.to_pure_dict(params), nnx.to_pure_dict(others))
 
 
 def make_train_step(

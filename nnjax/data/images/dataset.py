@@ -1,5 +1,6 @@
 """Labelled images as batches for a classifier."""
 
+import math
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -19,7 +20,6 @@ Track = Callable[[range], Iterable[int]]
 """Wraps a long loop, to show its progress."""
 
 _CHUNK = 64
-_VALUES_FOR_MOMENTS = 2**24
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class ImageData:
 
 
 def augment(images: np.ndarray, random: np.random.Generator, *, flip: bool, shift: int) -> np.ndarray:
-    """Mirror half the images left to right, and move each by up to `shift` pixels along both axes, filling with black."""
+    """Move each image by up to `shift` pixels along both axes, filling with black, and mirror half of them."""
     count, height, width, _ = images.shape
     if shift:
         padded = np.pad(images, [(0, 0), (shift, shift), (shift, shift), (0, 0)])
@@ -117,7 +117,8 @@ def _in_shape(images: np.ndarray, shape: Shape, track: Track) -> np.ndarray:
 
 
 def _moments(images: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:
-    """Each channel's mean and standard deviation, over evenly spaced images."""
-    sample = images[:: images.size // _VALUES_FOR_MOMENTS + 1]
+    """Each channel's mean and standard deviation, over at most 32×32 pixels of 2,000 evenly spaced images."""
+    count, height, width, _ = images.shape
+    sample = images[:: math.ceil(count / 2000), :: math.ceil(height / 32), :: math.ceil(width / 32)]
     channels = [sample[..., channel] / 255 for channel in range(images.shape[-1])]
     return tuple(float(c.mean()) for c in channels), tuple(max(float(c.std()), 1 / 255) for c in channels)

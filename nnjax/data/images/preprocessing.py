@@ -30,7 +30,7 @@ class Preprocessing:
 
 
 def load_pixels(source: ImageSource, shape: Shape) -> np.ndarray:
-    """Bytes of `shape`: the image upright, without transparency, scaled to cover the shape and cropped to its centre."""
+    """Bytes of `shape`: the image upright, on white, scaled to cover the shape and cropped to its centre."""
     if isinstance(source, np.ndarray):
         if source.ndim != 2 and (source.ndim != 3 or source.shape[2] > 4):
             raise ValueError(

@@ -86,7 +86,7 @@ def _read_idx_folder(folder: Path) -> list[tuple[np.ndarray, np.ndarray]]:
         files = _idx_files(folder, part, f"({'|'.join(names)})")
         if len({file.name.lower().removesuffix(".gz") for file in files}) != 1:
             raise ValueError(
-                f"{folder} must hold one IDX file named like {names[0]}-{part}-idx{3 if part == 'images' else 1}-ubyte, "
+                f"{folder} must hold one file named like {names[0]}-{part}-idx*-ubyte, "
                 f"but holds {[file.name for file in files] or 'none'}."
             )
         return files[0]

@@ -1,0 +1,157 @@
+"""The commands, from a file on disk to text on the screen."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from PIL import Image
+from scipy import special
+from typer.testing import CliRunner
+
+import nnjax
+from nnjax.cli import app
+from nnjax.cli.display import printable, training_progress
+from tests import oracles
+
+TEXT = "[red]abc: " * 60
+TINY = ["model.d_model=16", "model.num_heads=2", "model.d_ff=16", "model.num_layers=1", "train.batch_size=8"]
+
+
+def nnjax_command(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def metrics_of(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="module")
+def text_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("text")
+    (folder / "text.txt").write_text(TEXT)
+    settings = f"data.path={folder / 'text.txt'}", "model.seq_len=8", "train.steps=40", "train.eval_every=20"
+    result = nnjax_command("train", "shakespeare-cpu", *TINY, *settings, "model.dtype=float32", "--out", folder / "run")
+    assert result.exit_code == 0, result.output
+    return folder / "run", result.output
+
+
+def test_training_says_what_runs_and_logs_it(text_run):
+    run, output = text_run
+    for line in r"device +\w+", r"attention +\w+", r"muon .*attention/query/kernel", r"adamw .*token_embedding":
+        assert re.search(f"^{line}", output, re.MULTILINE)
+    assert re.search(r"step 40/40  loss [\d.]+  [\d,]+ tokens/s  0:00:00 left  val_loss", output)
+    metrics = metrics_of(run)
+    assert [(line["step"], "val_loss" in line) for line in metrics] == [(s, s % 20 == 0) for s in (1, 10, 20, 30, 40)]
+    assert metrics[-1]["loss"] < 0.1 < 2 < metrics[0]["loss"]
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["40"]
+
+
+def test_the_saved_model_has_the_logged_loss_on_the_whole_held_out_text(text_run):
+    loaded = nnjax.load(text_run[0])
+    model, tokens = jax.device_get(nnx.as_pure(loaded.model)), loaded.preprocessor.encode(TEXT[540:])
+    logits = np.concatenate([oracles.gpt(model, tokens[None, :-1][:, at : at + 8])[0] for at in range(0, 59, 8)])
+    expected = -special.log_softmax(logits, -1)[range(59), tokens[1:]].mean()
+    assert metrics_of(text_run[0])[-1]["val_loss"] == pytest.approx(expected, abs=1e-3)
+
+
+def test_generate_continues_the_text(text_run):
+    result = nnjax_command("generate", text_run[0], "[re", "--max-new-tokens", 22, "--temperature", 0)
+    assert result.output == TEXT[:25] + "\n"
+
+
+def test_an_existing_run_is_never_overwritten(text_run):
+    run, _ = text_run
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    for out in run, run / "run.json", run.parent:
+        result = nnjax_command("train", "demo", "--out", out)
+        assert (result.exit_code, "already exists" in result.stderr) == (1, True)
+    assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+
+def test_images_train_and_classify(tmp_path):
+    random = np.random.default_rng(0)
+    for index in range(12):
+        name, colour = [("red", [200, 30, 30]), ("blue", [30, 30, 200])][index % 2]
+        (tmp_path / "images" / name).mkdir(parents=True, exist_ok=True)
+        pixels = colour + random.integers(-30, 30, (20 + index, 30 - index, 3))
+        Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / "images" / name / f"{index}.JPG")
+    settings = f"data.path={tmp_path / 'images'}", "model.image_size=8", "train.steps=30", "optimizer.name=adam"
+    options = "optimizer.weight_decay=0", "optimizer.learning_rate=0.02", "data.shift=1", "--out", tmp_path / "run"
+    assert nnjax_command("train", "cifar10-vit", *TINY, *settings, *options).exit_code == 0
+    assert metrics_of(tmp_path / "run")[-1]["val_accuracy"] == 1
+
+    Image.new("RGBA", (50, 9), (200, 30, 30, 255)).save(image := tmp_path / "new.png")
+    output = nnjax_command("classify", tmp_path / "run", image).output
+    assert re.fullmatch(rf"{re.escape(str(image))}\n +[89]\d.\d%  red\n +[\d.]+%  blue\n", output)
+    assert "gone.png does not exist" in nnjax_command("classify", tmp_path / "run", "gone.png").stderr
+    assert "Use classify" in nnjax_command("generate", tmp_path / "run", "a").stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("dmeo", "neither a file nor a recipe. The recipes are cifar10-vit, demo"),
+        ("demo train.stpes=3", "Did you mean train.steps?"),
+        ("demo model.d_model=-4", "d_model is -4"),
+        ("demo model.vocab_size=10", "model.vocab_size is 10, but the data needs"),
+        ("demo model.num_layers=1000000000", "Choose a smaller model or batch"),
+        ("demo train.batch_size=1000000000", "Choose a smaller model or batch"),
+        ("demo data.flip=true", "are for images"),
+        ("demo data.path=missing.txt", "'missing.txt', which does not exist"),
+        ("demo data.path=empty.txt", "empty.txt is empty"),
+        ("demo data.path=short.txt", "short.txt is too short"),
+        ("demo data.path=latin.txt", "latin.txt is not UTF-8 text"),
+        ("demo data.path=.", "is a folder"),
+        ("mnist-vit data.path=short.txt", "is no .npz file"),
+        ("mnist-vit data.path=.", "has no images in folders"),
+        ("vit-b16", "Give your copy, or other images, as data.path"),
+    ],
+)
+def test_a_mistake_gives_one_line_before_anything_compiles(tmp_path, monkeypatch, caplog, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    for name, content in {"empty.txt": b"", "short.txt": b"To be", "latin.txt": b"caf\xe9 " * 99}.items():
+        Path(name).write_bytes(content)
+    with jax.log_compiles():
+        result = nnjax_command("train", *arguments.split(), "--out", "run")
+    assert result.exit_code == 1
+    assert re.fullmatch(f"Error: .*{re.escape(message)}.*\n", result.stderr)
+    assert not caplog.records
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(("prompt", "message"), [("", "prompt is empty"), ("abé", "no token for 'é'")])
+def test_a_prompt_that_cannot_be_continued(text_run, prompt, message):
+    result = nnjax_command("generate", text_run[0], prompt)
+    assert (result.exit_code, message in result.stderr) == (1, True)
+
+
+def test_info_needs_no_data_for_a_known_dataset():
+    assert re.search(r"total +86,567,656 ", nnjax_command("info", "vit-b16").output)
+    assert re.search(r"token embedding +4,160 ", nnjax_command("info", "shakespeare-cpu", "model.d_model=64").output)
+
+
+def test_the_progress_bar_shows_loss_rate_and_time_left(monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "80")
+    with training_progress(steps=111, per_step=500, unit="tokens") as show:
+        show({"step": 1, "seconds": 30, "loss": 4})
+        show({"step": 11, "seconds": 35, "loss": 3})
+    assert "step 11/111  loss 3.0000  1,000 tokens/s  0:00:50 left" in capsys.readouterr().out
+
+
+def test_escape_codes_in_text_are_spelt_out():
+    assert printable("a\x1b[2J\tb\n") == "a\\x1b[2J\tb\n"
+
+
+def test_help_imports_no_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "nnjax", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(nnjax.__file__).parents[1])
+    assert "generate" in result.stdout
+    assert not re.search(r"\| +(jax|numpy)\b", result.stderr)
