@@ -7,6 +7,7 @@ model:
   num_layers: 2
   seq_len: 64
   positions: rope
+  rope_layout: half
   norm: rms
   activation: swiglu
   bias: false

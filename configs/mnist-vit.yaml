@@ -7,6 +7,7 @@ model:
   num_heads: 4
   d_ff: 128
   num_layers: 3
+  positions: learned
 data:
   dataset: mnist
   shift: 1
@@ -16,7 +17,7 @@ optimizer:
   momentum: 0.9
   weight_decay: 0.05
 train:
-  steps: 1500
+  steps: 3000
   batch_size: 64
   label_smoothing: 0.1
-  eval_every: 500
+  eval_every: 1000

@@ -7,6 +7,7 @@ model:
   num_layers: 2
   seq_len: 32
   positions: rope
+  rope_layout: half
   norm: rms
   activation: swiglu
   bias: false
@@ -19,6 +20,6 @@ optimizer:
   adamw_scale: 3
   decay_fraction: 0.6
 train:
-  steps: 520
+  steps: 600
   batch_size: 32
-  eval_every: 260
+  eval_every: 300

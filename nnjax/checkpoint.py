@@ -3,12 +3,13 @@
 import dataclasses
 import json
 from pathlib import Path
-from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from flax import nnx
 
+from nnjax.checks import check_shape
 from nnjax.data.images import Preprocessing
 from nnjax.data.tokenizer import CharTokenizer
 from nnjax.models import CONFIGS, Model, ModelConfig, build_model
@@ -44,30 +45,37 @@ class Run:
 
     def save(self, model: Model, step: int) -> None:
         """Write a checkpoint. The one before it is removed once this one is whole."""
-        with self._checkpoints(max_to_keep=1) as checkpoints:
-            arrays = {name: variable.get_value() for name, variable in _variables(model).items()}
+        arrays = {name: variable.get_value() for name, variable in _variables(model).items()}
+        options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
+        with ocp.CheckpointManager(self._checkpoints, options=options) as checkpoints:
             checkpoints.save(step, args=ocp.args.Composite(model=ocp.args.StandardSave(arrays)))
 
     def load(self) -> tuple[Model, Preprocessor]:
-        """The model of the latest checkpoint, on the default device, and what prepares its inputs."""
+        """The model of the latest checkpoint, and what prepares its inputs."""
         config, preprocessor = self._description()
         model = nnx.eval_shape(lambda: build_model(config))
-        variables = _variables(model)
-        device = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-        wanted = {name: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=device) for name, v in variables.items()}
-        with self._checkpoints(create=False) as checkpoints:
+        variables, arrays = _variables(model), self._latest_arrays()
+        if missing := sorted(variables.keys() - arrays.keys()):
+            raise ValueError(f"The checkpoint of {self.folder} lacks {missing[0]}, which run.json calls for.")
+        if extra := sorted(arrays.keys() - variables.keys()):
+            raise ValueError(f"The model in {self.folder / 'run.json'} has no place for {extra[0]} of its checkpoint.")
+        for name, variable in variables.items():
+            check_shape(f"In {self.folder}, {name}", arrays[name].shape, *variable.shape)
+            variable.set_value(jax.device_put(arrays.pop(name)))
+        return model, preprocessor
+
+    def _latest_arrays(self) -> dict[str, np.ndarray]:
+        """Read to the host, so that the devices that wrote the checkpoint do not matter."""
+        options, handlers = ocp.CheckpointManagerOptions(create=False), {"model": ocp.PyTreeCheckpointHandler()}
+        with ocp.CheckpointManager(self._checkpoints, options=options, item_handlers=handlers) as checkpoints:
             if (step := checkpoints.latest_step()) is None:
                 raise ValueError(f"{self.folder} has no checkpoint: its training stopped before the first evaluation.")
             try:
-                arrays = checkpoints.restore(step, args=ocp.args.Composite(model=ocp.args.StandardRestore(wanted)))
+                on_host = dict.fromkeys(checkpoints.item_metadata(step)["model"].tree, ocp.RestoreArgs(np.ndarray))
+                wanted = ocp.args.Composite(model=ocp.args.PyTreeRestore(restore_args=on_host))
+                return checkpoints.restore(step, args=wanted)["model"]
             except Exception as error:  # Orbax and TensorStore raise many types, plain Exception among them.
-                cause = " ".join(str(error).split())[:400]
-                raise ValueError(
-                    f"Checkpoint {step} of {self.folder} is damaged or does not fit run.json: {cause}"
-                ) from error
-        for name, variable in variables.items():
-            variable.set_value(arrays["model"][name])
-        return model, preprocessor
+                raise ValueError(f"Checkpoint {step} of {self.folder} is damaged: {str(error)[:200]}") from error
 
     def _description(self) -> tuple[ModelConfig, Preprocessor]:
         path = self.folder / "run.json"
@@ -84,9 +92,9 @@ class Run:
             raise ValueError(f"{path} is damaged, or from a later nnjax ({error!r}).") from None
         raise ValueError(f"{path} has format {stored['format']}, but this nnjax reads up to {FORMAT}. Upgrade nnjax.")
 
-    def _checkpoints(self, **options: Any) -> ocp.CheckpointManager:
-        settings = ocp.CheckpointManagerOptions(enable_async_checkpointing=False, **options)
-        return ocp.CheckpointManager((self.folder / "checkpoints").resolve(), options=settings)
+    @property
+    def _checkpoints(self) -> Path:
+        return (self.folder / "checkpoints").resolve()
 
 
 def _variables(model: Model) -> dict[str, nnx.Variable]:

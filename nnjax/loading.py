@@ -59,15 +59,21 @@ class Loaded:
         if not isinstance(preprocessing, Preprocessing):
             raise ValueError("This model generates text, and classifies no images. Use generate.")
         check_sizes(top_k=top_k)
-        images = [images] if isinstance(images, str | os.PathLike | Image.Image) else images
+        sources = _as_list(images)
         classes, predictions = preprocessing.classes, []
-        for start in range(0, len(images), _IMAGES_PER_BATCH):
-            pixels = np.stack([preprocessing.pixels(image) for image in images[start : start + _IMAGES_PER_BATCH]])
+        for start in range(0, len(sources), _IMAGES_PER_BATCH):
+            pixels = np.stack([preprocessing.pixels(image) for image in sources[start : start + _IMAGES_PER_BATCH]])
             for row in np.asarray(_probabilities(*nnx.split(self.model), preprocessing, pixels)):
                 predictions.append(
                     [Prediction(classes[index], float(row[index])) for index in np.argsort(-row)[:top_k]]
                 )
         return predictions
+
+
+def _as_list(images: ImageSource | Sequence[ImageSource]) -> list[ImageSource]:
+    if isinstance(images, np.ndarray) and (images.ndim == 2 or (images.ndim == 3 and images.shape[2] <= 4)):
+        return [images]
+    return [images] if isinstance(images, str | os.PathLike | Image.Image) else list(images)
 
 
 @partial(jax.jit, static_argnames=("graph", "preprocessing"))

@@ -12,6 +12,14 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def _true_float32_products(request):
+    """A GPU rounds the factors of float32 products to ten bits, which the models' tolerances do not allow for."""
+    exact = request.path.parent.name in ("layers", "models", "training")
+    with jax.default_matmul_precision("highest" if exact else None):
+        yield
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -1,6 +1,5 @@
 """`nnjax train`: check everything, say what will run, then train."""
 
-import os
 import re
 import shlex
 import time
@@ -8,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import jax
+import psutil
 from flax import nnx
 
 from nnjax import ops, optim
@@ -25,9 +25,9 @@ def run_training(source: str, overrides: list[str], out: Path | None) -> None:
     recipe = load_recipe(source, overrides)
     run = Run(out or Path("runs", f"{Path(source).stem}-{time.strftime('%Y%m%d-%H%M%S')}"))
     run.check_unused()
+    _check_memory(recipe.model_config(), recipe.train.batch_size)
     data = load_data(recipe)
     config, train = recipe.model_config(data.num_outputs), recipe.train
-    _check_memory(config, train.batch_size)
     preprocessor: Preprocessor
     if isinstance(data, TextData):
         preprocessor, per_example, unit = data.tokenizer, data.seq_len, "tokens"
@@ -74,8 +74,7 @@ def load_data(recipe: Recipe) -> TextData | ImageData:
 def _check_memory(config: ModelConfig, batch_size: int) -> None:
     """Refuse sizes for which even the weights, their gradients and the products' outputs exceed the device."""
     device = jax.local_devices()[0]
-    available = (device.memory_stats() or {}).get("bytes_limit")
-    available = available or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    available = (device.memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
     parameters = total(costs(config)).parameters
     if isinstance(config, MLPConfig):
         activations = sum(config.widths)

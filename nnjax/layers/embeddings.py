@@ -2,6 +2,7 @@
 
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -28,7 +29,10 @@ class Embedding:
         ids = jnp.asarray(ids)
         if not jnp.issubdtype(ids.dtype, jnp.integer):
             raise ValueError(f"Embedding's ids are {ids.dtype}, but must be integers.")
-        return jnp.asarray(self.embedding).at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
+        # Under explicit mesh axes, a gather must be told that its rows stay with their ids.
+        sharding = jax.typeof(ids).sharding if any(jax.typeof(ids).sharding.spec) else None
+        rows = jnp.asarray(self.embedding).at[ids]
+        return rows.get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False, out_sharding=sharding)
 
 
 @layer
@@ -84,8 +88,10 @@ class PatchEmbedding:
     def __call__(self, images: Float[Array, "batch height width channels"]) -> Float[Array, "batch patches d_model"]:
         check_shape("The batch of images", images.shape, "batch", *self.image_shape)
         (batch, height, width, channels), side = images.shape, self.patch_size
-        grid = images.reshape(batch, height // side, side, width // side, side, channels).swapaxes(2, 3)
-        return self.projection(grid.reshape(batch, height * width // side**2, side**2 * channels))
+        # One axis at a time: explicit mesh axes allow no more in a reshape.
+        bands = images.reshape(batch, height // side, side, width, channels)
+        grid = bands.reshape(batch, height // side, side, width // side, side, channels).swapaxes(2, 3)
+        return self.projection(jax.lax.collapse(jax.lax.collapse(grid, 3), 1, 3))
 
 
 def image_shape(image_size: int | tuple[int, int], channels: int) -> tuple[int, int, int]:

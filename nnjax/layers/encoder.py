@@ -89,8 +89,8 @@ class TransformerEncoder:
         if mask is not None:
             check_shape("mask", mask.shape, *x.shape[:2])
         if self.class_embedding is not None:
-            token = self.class_embedding.embedding.astype(ops.float_dtype(x))
-            x = jnp.concatenate([jnp.broadcast_to(token, (len(x), *token.shape)), x], axis=1)
+            token = self.class_embedding.embedding[None].astype(ops.float_dtype(x))
+            x = jnp.concatenate([token + jnp.zeros_like(x[:, :1]), x], axis=1)
             mask = None if mask is None else jnp.pad(mask, [(0, 0), (1, 0)], constant_values=True)
         segment_ids = None if mask is None else jnp.where(mask, 0, -1)
         x = self.position_embedding(x, None if mask is None else jnp.maximum(mask.cumsum(1) - 1, 0))

@@ -95,6 +95,18 @@ def test_transparency_shows_white(tmp_path, mode):
     np.testing.assert_array_equal(load_pixels(tmp_path / "drawing.png", SHAPE)[:, 0, 0], [0, 0, 0, 255, 255, 255])
 
 
+@pytest.mark.parametrize("suffix", [".png", ".pgm"])
+def test_dark_images_stay_dark(tmp_path, suffix):
+    Image.fromarray(np.full((6, 6), 200, np.uint16)).save(path := tmp_path / f"dark{suffix}")
+    assert load_pixels(path, SHAPE).max() == load_pixels(np.ones((9, 9), np.uint8), SHAPE).max() == 1
+
+
+def test_too_little_disk_is_reported_before_decoding(tmp_path):
+    write_classes(tmp_path)
+    with pytest.raises(OSError, match=r"Lower model\.image_size"):
+        load(tmp_path, (10**8, 10**8, 3))
+
+
 def test_folder_of_classes_with_stray_files(tmp_path):
     write_classes(tmp_path, suffix=".PNG")
     write_classes(tmp_path / "2", IMAGES[:1], [".ipynb_checkpoints"])
@@ -183,6 +195,7 @@ HEADER = ",".join(["Label", *(f"pixel{index}" for index in range(36))]) + "\n"
         ",".join(map(str, range(37))) + "\n" + table(),
         table(pixel=lambda value: f"{value / 255:.4f}", label=lambda name: f"{name:.1f}"),
         table(";", pixel=lambda value: f"{value / 255:.4f}".replace(".", ",")),
+        re.sub(r"(?m)^(\w+),(.*)", r"\2,\1", HEADER + table()),
         table("\t"),
         table(" "),
         table(", ", pixel='"{}"'.format),
@@ -198,10 +211,12 @@ def test_csv(tmp_path, text):
     ("text", "message"),
     [
         ("", "has no images"),
-        (table() + "3,1,2\n", "line 7, has 2 pixel values, but the first image has 36"),
+        (table() + "3,1,2\n", "line 7, has 3 cells, but the first image has 37"),
         (table().replace(",", ",x", 1), "line 1, has a pixel that is no number"),
-        ("id," + HEADER + table(), "the column 'label' among the pixels"),
+        (table() * 2 + "Total" + ",7" * 36, "the label 'Total' in one row only"),
+        (table(label=lambda name: "cat" if name > 2 else "Cat"), "the labels 'cat' and 'Cat'"),
         (table(pixel=lambda value: str(value - 128)), "Give them unnormalised"),
+        (table().replace(",", ",25", 1), "in 0–1 or 0–255"),
         (table(label=lambda name: f"1,{name}"), "37 pixel values in a row"),
         (table(label=lambda name: "0.5"), "has the label 0.5"),
         (table(label=lambda name: "cat"), "only the class 'cat'"),

@@ -109,6 +109,17 @@ def test_batch_norm_updates_in_training_and_separates_examples_afterwards():
     )
 
 
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize("name", ["rope", "vit_class_token"])
+def test_a_batch_split_over_devices_gives_the_same_logits(name, axis_type):
+    config, oracle, inputs = MODELS[name]
+    model, mesh = random_model(config), jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh), jax.default_device("cpu"):
+        logits = call(model, jax.device_put(inputs[:2], jax.P("data")))
+    assert logits.sharding.spec[0] == "data"
+    assert_close(logits, oracle(nnx.as_pure(model), inputs[:2]))
+
+
 def test_trains_with_flax_own_tools():
     model = nnjax.GPT(gpt_config(num_layers=1, tied_head=True), rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.sgd(0.01), wrt=nnx.Param)
@@ -152,3 +163,15 @@ def test_forward_mode_on_the_references():
 def test_mistakes_are_explained(mistake, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         jax.eval_shape(mistake)
+
+
+@pytest.mark.gpu
+def test_default_gpu_gradients_match_the_float32_references():
+    sizes = {"d_model": 256, "num_heads": 4, "num_kv_heads": 2, "seq_len": 256, "positions": "rope"}
+    tokens = np.random.default_rng(0).integers(11, size=(4, 257))
+    gradient = jax.jit(jax.grad(lambda model: losses.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:])))
+    fast = gradient(build_model(gpt_config(**sizes, dtype="auto")))
+    with nnjax.use_references():
+        exact = gradient(build_model(gpt_config(**sizes)))
+    for actual, expected in zip(jax.tree.leaves(fast), jax.tree.leaves(exact), strict=True):
+        assert expected.ndim == 1 or np.linalg.norm(actual - expected) < 0.1 * np.linalg.norm(expected)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -108,7 +109,13 @@ def _in_shape(images: np.ndarray, shape: Shape, track: Track) -> np.ndarray:
     """Decode and resize once, into a temporary file: memory is no limit, and a damaged image shows before training."""
     if images.shape[1:] == shape:
         return np.ascontiguousarray(images)
-    with tempfile.TemporaryFile(dir=cache_folder()) as file, ThreadPoolExecutor(os.cpu_count()) as pool:
+    needed, folder = len(images) * math.prod(shape), cache_folder()
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise OSError(
+            f"{len(images):,} images of {shape[0]}×{shape[1]} need {needed / 1e9:,.1f} GB in {folder}, which has "
+            f"{free / 1e9:,.1f} GB free. Lower model.image_size, or point XDG_CACHE_HOME at a larger disk."
+        )
+    with tempfile.TemporaryFile(dir=folder) as file, ThreadPoolExecutor(os.cpu_count()) as pool:
         for start in track(range(0, len(images), _CHUNK)):
             for pixels in pool.map(lambda image: load_pixels(image, shape), images[start : start + _CHUNK]):
                 file.write(pixels.tobytes())

@@ -36,7 +36,7 @@ def load_pixels(source: ImageSource, shape: Shape) -> np.ndarray:
             raise ValueError(
                 f"An image has shape {list(source.shape)}, but must be [height, width] or have 1 to 4 channels last."
             )
-        pixels = as_bytes(source, "An image")
+        pixels = source if source.dtype == np.uint8 else as_bytes(source, "An image")
         return _fit(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels), shape)
     if isinstance(source, Image.Image):
         return _fit(source, shape)
@@ -52,8 +52,9 @@ def load_pixels(source: ImageSource, shape: Shape) -> np.ndarray:
 
 def _fit(image: Image.Image, shape: Shape) -> np.ndarray:
     height, width, channels = shape
+    sixteen_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # Pillow's own conversion clips at 255.
+    if sixteen_bits:  # Pillow's own conversion clips at 255.
         image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
     elif image.mode in ("I", "F"):
         image = Image.fromarray(as_bytes(np.asarray(image), "The image"))
@@ -64,13 +65,14 @@ def _fit(image: Image.Image, shape: Shape) -> np.ndarray:
 
 
 def as_bytes(pixels: np.ndarray, name: str) -> np.ndarray:
-    """Pixels from 0 to 1, to 255 or to 65,535, whichever is the least that holds them all, as bytes."""
+    """Pixels from 0 to 1, from 0 to 255, or of 16 bits, as bytes. The brightest pixel tells which."""
     if pixels.dtype.kind not in "buif":
         raise ValueError(f"{name} holds {pixels.dtype} values, but pixels must be numbers.")
     low, high = float(pixels.min()), float(pixels.max())
-    if not 0 <= low <= high <= 65535:
+    # Resampling and rounding leave values a little outside their range.
+    white = 1 if high < 1.5 else 65535 if high > 255 and pixels.dtype == np.uint16 else 255
+    if not (low >= -0.01 * white and high < white + 0.5):
         raise ValueError(f"{name} has pixels from {low:g} to {high:g}. Give them unnormalised, in 0–1 or 0–255.")
-    if pixels.dtype == np.uint8 and high > 1:
+    if white == 255 and pixels.dtype == np.uint8:
         return pixels
-    white = next(white for white in (1, 255, 65535) if high <= white)
-    return np.rint(pixels * np.float32(255 / white)).astype(np.uint8)
+    return np.rint(pixels * np.float32(255 / white)).clip(0, 255).astype(np.uint8)

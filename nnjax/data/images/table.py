@@ -2,7 +2,9 @@
 
 import csv
 import gzip
+import unicodedata
 import zlib
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -15,59 +17,78 @@ _FEWEST_PIXELS = 4
 
 
 def read_table(path: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of pixels and their labels. Titles, a header and empty rows are passed over."""
+    """The rows of pixels and their labels. Titles and empty rows are passed over, and a header may place the label."""
     labels: list[str] = []
     rows: list[np.ndarray] = []
-    seen_header = False
-    for line, label, cells in _rows(path):
+    label_column = None
+    for line, cells in _rows(path):
+        if not rows and len(cells) <= _FEWEST_PIXELS:  # A title.
+            continue
+        if label_column is None:
+            named = [column for column, cell in enumerate(cells) if cell.strip().lower() in _LABEL_HEADINGS]
+            label_column = named[0] if named else 0
+            if _is_header(cells[1:]):
+                continue
         place = f"{path}, line {line},"
-        if not rows and len(cells) < _FEWEST_PIXELS:  # A title.
-            continue
-        if not rows and not seen_header and _is_header(label, cells, place):
-            seen_header = True
-            continue
-        if rows and len(cells) != len(rows[0]):
-            raise ValueError(f"{place} has {len(cells)} pixel values, but the first image has {len(rows[0])}.")
-        if not label:
-            raise ValueError(f"{place} has no label in its first column.")
-        try:
-            rows.append(np.array(cells, np.float32))
-        except ValueError as error:
-            raise ValueError(f"{place} has a pixel that is no number ({error}). Give a label, then pixels.") from None
-        labels.append(label)
+        if rows and len(cells) != len(rows[0]) + 1:
+            raise ValueError(f"{place} has {len(cells)} cells, but the first image has {len(rows[0]) + 1}.")
+        if label_column >= len(cells) or not (label := cells.pop(label_column).strip()):
+            raise ValueError(f"{place} has no label in column {label_column + 1}.")
+        labels.append(unicodedata.normalize("NFKC", label))
+        rows.append(_pixels(cells, place))
     if not rows:
         raise ValueError(f"{path} has no images. Give a label and then the pixels in each row.")
+    _check_spelling(labels, path)
     return np.stack(rows), np.array(labels)
 
 
-def _is_header(label: str, cells: list[str], place: str) -> bool:
-    if misplaced := _LABEL_HEADINGS.intersection(cell.strip().lower() for cell in cells):
-        raise ValueError(f"{place} has the column {misplaced.pop()!r} among the pixels. Move it to the front.")
-    try:
-        counts_columns = (np.diff(np.array(cells, float)) == 1).all()
-    except ValueError:
-        return not any(cell.strip().replace(".", "", 1).isdigit() for cell in cells)
-    return bool(counts_columns) or label.lower() in _LABEL_HEADINGS
-
-
-def _rows(path: Path) -> Iterator[tuple[int, str, list[str]]]:
-    """The line number, the first cell and the other cells of each row that is not empty."""
+def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """The line number and the cells of each row that is not empty."""
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
             head = list(islice(file, _LINES_TO_INSPECT))
             # Commas beside another separator are decimal ones, and spaces beside any are padding.
-            separator = next(
-                (mark for mark in ";\t|," if any(line.count(mark) >= _FEWEST_PIXELS for line in head)), " "
-            )
-            reader = csv.reader(chain(head, file), delimiter=separator, skipinitialspace=True)
+            marks = (mark for mark in ";\t|," if any(line.count(mark) >= _FEWEST_PIXELS for line in head))
+            reader = csv.reader(chain(head, file), delimiter=next(marks, " "), skipinitialspace=True)
             for cells in reader:
                 while cells and not cells[-1].strip():
                     cells.pop()
                 if cells:
-                    pixels = cells[1:] if separator == "," else [cell.replace(",", ".") for cell in cells[1:]]
-                    yield reader.line_num, cells[0].strip(), pixels
+                    yield reader.line_num, cells
     except UnicodeDecodeError:
         raise ValueError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (csv.Error, gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise ValueError(f"{path} is damaged, or no CSV file ({error}).") from None
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell.replace(",", "."))
+    except ValueError:
+        return False
+    return True
+
+
+def _is_header(cells: list[str]) -> bool:
+    """Whether the cells are names, or number the columns."""
+    numbers = [cell.strip() for cell in cells if _is_number(cell)]
+    return any(numbers == [str(start + index) for index in range(len(numbers))] for start in (0, 1))
+
+
+def _pixels(cells: list[str], place: str) -> np.ndarray:
+    try:
+        return np.array([cell.replace(",", ".") for cell in cells], np.float32)
+    except ValueError as error:
+        raise ValueError(f"{place} has a pixel that is no number ({error}). Give a label, then pixels.") from None
+
+
+def _check_spelling(labels: list[str], path: Path) -> None:
+    """Refuse names that are likelier a slip, a gap or a row of totals than a class. Single letters keep their case."""
+    counts = Counter(labels)
+    spellings: dict[str, str] = {}
+    for name in (name for name in counts if len(name) > 1 and not _is_number(name)):
+        if (other := spellings.setdefault(name.casefold(), name)) != name:
+            raise ValueError(f"{path} has the labels {other!r} and {name!r}. Spell them alike.")
+        if counts[name] == 1 and len(labels) >= 2 * len(counts):
+            raise ValueError(f"{path} has the label {name!r} in one row only. Mend that row, or remove it.")

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: demo install test test-gpu lint
+
+demo: install
+	$(BIN)/nnjax train demo --out $(RUN)
+	$(BIN)/nnjax generate $(RUN) "    def "
+
+install: $(VENV)/installed-test
+
+test: install
+	JAX_PLATFORMS=cpu $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
+
+# JAX_PLATFORMS makes a missing GPU an error, where the GPU tests would otherwise skip.
+test-gpu: install $(VENV)/installed-cuda
+	JAX_PLATFORMS=cuda,cpu $(BIN)/pytest
+
+lint: $(VENV)/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra of pyproject.toml.
+$(VENV)/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
+	touch $@

@@ -1,0 +1,50 @@
+model:
+  kind: gpt
+  activation: swiglu
+  dropout: 0.0
+  dtype: float32
+  d_model: 8
+  num_heads: 2
+  d_ff: 8
+  num_layers: 1
+  num_kv_heads: null
+  norm: rms
+  norm_eps: null
+  bias: false
+  vocab_size: 9
+  seq_len: 8
+  positions: rope
+  rope_layout: half
+  rope_base: 10000.0
+  tied_head: false
+data:
+  path: text.txt
+  dataset: shakespeare
+  validation_path: null
+  validation_fraction: 0.1
+  flip: false
+  shift: 0
+  channels_first: null
+optimizer:
+  name: muon_adamw
+  learning_rate: 0.02
+  weight_decay: null
+  clip_norm: 1.0
+  warmup_fraction: 0.05
+  decay_fraction: 0.6
+  decay: linear
+  beta: null
+  b1: null
+  b2: null
+  eps: null
+  momentum: 0.9
+  nesterov: null
+  ns_steps: null
+  adamw_scale: 3.0
+train:
+  steps: 100
+  batch_size: 8
+  seed: 0
+  log_every: 50
+  eval_every: 300
+  label_smoothing: 0.0
