@@ -21,6 +21,6 @@ optimizer:
   adamw_scale: 3
   decay_fraction: 0.6
 train:
-  steps: 1000
+  steps: 1600
   batch_size: 16
-  eval_every: 500
+  eval_every: 800

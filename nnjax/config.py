@@ -14,7 +14,7 @@ from nnjax.data.config import DataConfig
 from nnjax.data.text import read_text
 from nnjax.models import CONFIGS, ModelConfig
 from nnjax.training.loop import TrainConfig
-from nnjax.training.optimizer import OptimizerConfig
+from nnjax.training.optimizer import OptimizerConfig, foreign_options
 
 T = TypeVar("T")
 
@@ -57,13 +57,12 @@ class Recipe:
 def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
     """Read a YAML file or a shipped recipe by name, and apply overrides such as "train.steps=100"."""
     sections = _read_sections(_locate(source))
-    for override in overrides:
-        key, equals, value = override.partition("=")
-        section, _, name = key.partition(".")
-        if not equals or not name:
-            raise ValueError(f"{override!r} is no override. Write section.key=value, as in train.steps=100.")
-        # Other values stay text until their setting's type is known, so that a path such as 2024 is no number.
-        sections.setdefault(section, {})[name] = _parse(value, key) if value == "null" or value[:1] == "[" else value
+    changes = dict(map(_parse_override, overrides))
+    if ("optimizer", "name") in changes:  # The file's options were meant for the file's optimizer.
+        for option in foreign_options(str(changes["optimizer", "name"])):
+            sections.get("optimizer", {}).pop(option, None)
+    for (section, name), value in changes.items():
+        sections.setdefault(section, {})[name] = value
     names = [field.name for field in dataclasses.fields(Recipe)]
     if unknown := [section for section in sections if section not in names]:
         raise ValueError(f"There is no section {unknown[0]!r}. {_suggest(unknown[0], names)}")
@@ -77,6 +76,15 @@ def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
     )
     recipe.model_config()
     return recipe
+
+
+def _parse_override(override: str) -> tuple[tuple[str, str], Any]:
+    key, equals, value = override.partition("=")
+    section, _, name = key.partition(".")
+    if not equals or not name:
+        raise ValueError(f"{override!r} is no override. Write section.key=value, as in train.steps=100.")
+    # Other values stay text until their setting's type is known, so that a path such as 2024 is no number.
+    return (section, name), _parse(value, key) if value == "null" or value.startswith("[") else value
 
 
 def _locate(source: str) -> Path:

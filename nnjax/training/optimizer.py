@@ -1,5 +1,6 @@
 """A recipe's optimizer: clipping, an update rule and its schedule."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -12,6 +13,12 @@ from nnjax.checks import check_choice, check_fraction, check_positive
 
 Decay = Literal["linear", "cosine"]
 _OPTIONS = "beta", "b1", "b2", "eps", "momentum", "nesterov", "ns_steps", "adamw_scale"
+
+
+def foreign_options(name: str) -> set[str]:
+    """The settings that belong only to optimizers other than `name`."""
+    own = inspect.signature(optim.OPTIMIZERS[name]).parameters if name in optim.OPTIMIZERS else {}
+    return {*_OPTIONS, "weight_decay"}.difference(own)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +51,7 @@ class OptimizerConfig:
     def build(self, steps: int) -> optax.GradientTransformation:
         """Weight decay spares biases and the norms' scales."""
         options: dict[str, Any] = {name: value for name in _OPTIONS if (value := getattr(self, name)) is not None}
-        if self.name in ("adamw", "muon_adamw"):
+        if "weight_decay" not in foreign_options(self.name):
             options["mask"] = optim.decay_mask
         optimizer = optim.create_optimizer(self.name, self.schedule(steps), self.weight_decay, **options)
         return (

@@ -213,6 +213,7 @@ def test_csv(tmp_path, text):
         ("", "has no images"),
         (table() + "3,1,2\n", "line 7, has 3 cells, but the first image has 37"),
         (table().replace(",", ",x", 1), "line 1, has a pixel that is no number"),
+        (",".join(sorted(HEADER.strip().split(","))) + "\n" + table(), "the column pixel19 before pixel2"),
         (table() * 2 + "Total" + ",7" * 36, "the label 'Total' in one row only"),
         (table(label=lambda name: "cat" if name > 2 else "Cat"), "the labels 'cat' and 'Cat'"),
         (table(pixel=lambda value: str(value - 128)), "Give them unnormalised"),

@@ -82,7 +82,7 @@ def test_images_train_and_classify(tmp_path):
         pixels = colour + random.integers(-30, 30, (20 + index, 30 - index, 3))
         Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / "images" / name / f"{index}.JPG")
     settings = f"data.path={tmp_path / 'images'}", "model.image_size=8", "train.steps=30", "optimizer.name=adam"
-    options = "optimizer.weight_decay=0", "optimizer.learning_rate=0.02", "data.shift=1", "--out", tmp_path / "run"
+    options = "optimizer.learning_rate=0.02", "data.shift=1", "--out", tmp_path / "run"
     assert nnjax_command("train", "cifar10-vit", *TINY, *settings, *options).exit_code == 0
     assert metrics_of(tmp_path / "run")[-1]["val_accuracy"] == 1
 

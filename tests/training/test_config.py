@@ -22,6 +22,14 @@ def test_overrides_take_their_settings_type():
     assert recipe.model_config(2).widths == (30, 3, 4, 2)
 
 
+@pytest.mark.parametrize(
+    ("name", "momentum", "decay"), [("sgd", None, None), ("adamw", None, 0.05), ("muon", 0.9, None)]
+)
+def test_switching_the_optimizer_keeps_only_the_options_that_it_has(name, momentum, decay):
+    optimizer = load_recipe("mnist-vit", [f"optimizer.name={name}"]).optimizer
+    assert (optimizer.momentum, optimizer.weight_decay) == (momentum, decay)
+
+
 def test_a_file_saved_on_windows(tmp_path):
     text = "model: {kind: mlp, image_size: 4}\r\n\r\ndata:\r\noptimizer:\r\n  learning_rate: 3e-4\r\n"
     (tmp_path / "A.YML").write_bytes(text.encode("utf-8-sig"))

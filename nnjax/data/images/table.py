@@ -2,11 +2,12 @@
 
 import csv
 import gzip
+import re
 import unicodedata
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,7 @@ def read_table(path: Path) -> tuple[np.ndarray, np.ndarray]:
             named = [column for column, cell in enumerate(cells) if cell.strip().lower() in _LABEL_HEADINGS]
             label_column = named[0] if named else 0
             if _is_header(cells[1:]):
+                _check_column_order(cells, path)
                 continue
         place = f"{path}, line {line},"
         if rows and len(cells) != len(rows[0]) + 1:
@@ -74,6 +76,13 @@ def _is_header(cells: list[str]) -> bool:
     """Whether the cells are names, or number the columns."""
     numbers = [cell.strip() for cell in cells if _is_number(cell)]
     return any(numbers == [str(start + index) for index in range(len(numbers))] for start in (0, 1))
+
+
+def _check_column_order(headings: list[str], path: Path) -> None:
+    matches = (re.fullmatch(r"(\D*)(\d+)", heading.strip()) for heading in headings)
+    for before, after in pairwise(filter(None, matches)):
+        if before[1] == after[1] and int(before[2]) > int(after[2]):
+            raise ValueError(f"{path} has the column {before[0]} before {after[0]}. Put the pixels in order.")
 
 
 def _pixels(cells: list[str], place: str) -> np.ndarray:

@@ -1,0 +1,16 @@
+"""The Python examples of these pages run, each page in one namespace."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/components.md", "docs/models.md", "docs/runs.md"])
+def test_examples(page, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    examples = re.findall(r"^```python\n(.*?)^```", Path(page).read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+    assert examples
+    exec("\n".join(examples), {})
