@@ -1,9 +1,8 @@
 """Orthogonalising many matrices at once: equal shapes share a batch, and the devices of a mesh share each batch."""
 
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import jax
@@ -17,7 +16,7 @@ from nnjax.optim.roles import Axes
 from nnjax.optim.settings import Scalar
 
 BATCH_ELEMENTS = 2**28  # bounds the workspace
-BATCH_LEAVES = 48  # XLA gathers at most 96 arrays in one kernel
+BATCH_LEAVES = 64  # XLA takes the norms in one kernel, which can read at most 96 arrays
 TRANSPOSE_BELOW = 2**20  # a larger matrix costs more to transpose than a batch of its own does
 
 
@@ -36,7 +35,7 @@ def newton_schulz(
     Args:
         steps: 5, or as many as `coefficients` lists, unless given.
         coefficients: (a, b, c), or a list with one triple for each step.
-        dtype: the precision of the products. By default the matrix's own on a CPU and for float64, and otherwise
+        dtype: the precision of the products. By default at least float32 on a CPU and for float64, and otherwise
             float16 on a GPU and bfloat16 on a TPU. The result always has the matrix's dtype.
     """
     matrix = jnp.asarray(matrix)
@@ -55,8 +54,10 @@ def folded_shape(shape: Sequence[int], axes: Axes) -> tuple[int, ...]:
 @partial(jax.jit, static_argnames="axes")
 def orthogonalise(arrays: list[jax.Array], axes: tuple[Axes, ...], iteration: Iteration) -> list[jax.Array]:
     """Apply `iteration` to the normalised matrices in each array, keeping its shape, dtype and sharding."""
+    if not arrays:
+        return []
     shardings = [jax.typeof(array).sharding for array in arrays]
-    mesh = max((sharding.mesh for sharding in shardings), key=lambda mesh: mesh.size, default=AbstractMesh((), ()))
+    mesh = max((sharding.mesh for sharding in shardings), key=lambda mesh: mesh.size)
     if not mesh.explicit_axes:
         return _orthogonalise(arrays, iteration, axes, mesh)
 
@@ -70,30 +71,33 @@ def orthogonalise(arrays: list[jax.Array], axes: tuple[Axes, ...], iteration: It
 def _orthogonalise(
     arrays: list[jax.Array], iteration: Iteration, axes: tuple[Axes, ...], mesh: AbstractMesh
 ) -> list[jax.Array]:
-    orders = [_axis_order(array.shape, own) for array, own in zip(arrays, axes, strict=True)]
-    stacks = [array.transpose(order).reshape(shape) for array, (order, shape) in zip(arrays, orders, strict=True)]
+    stacks, unfolders = zip(*map(_fold, arrays, axes), strict=True)
     results = list(arrays)
     for batch in _batches(stacks):
         members = [stacks[i] for i in batch]
         x = _shared(iteration, _normalised(members, iteration), mesh)
-        ends = list(itertools.accumulate(len(member) for member in members))
-        for i, part in zip(batch, jnp.split(x, ends[:-1]), strict=True):
-            order, array = orders[i][0], arrays[i]
-            part = part.reshape([array.shape[axis] for axis in order]).transpose(np.argsort(order))
-            # Choosing between the two, which XLA later simplifies, hands the array's sharding on under Auto axes.
-            results[i] = jnp.where(True, part.astype(array.dtype), array)
+        for i, part in zip(batch, jax.lax.split(x, [len(member) for member in members]), strict=True):
+            results[i] = unfolders[i](part)
     return results
 
 
-def _axis_order(shape: tuple[int, ...], axes: Axes) -> tuple[list[int], tuple[int, int, int]]:
-    count, rows, columns = folded_shape(shape, axes)
+def _fold(array: jax.Array, axes: Axes) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
+    """`array` as a stack of matrices, and the function that turns such a stack back."""
+    count, rows, columns = folded_shape(array.shape, axes)
     kinds = ["stack", "in", "out"]
     if rows > columns and rows * columns < TRANSPOSE_BELOW:
         kinds, rows, columns = ["stack", "out", "in"], columns, rows
-    return sorted(range(len(axes)), key=lambda i: kinds.index(axes[i])), (count, rows, columns)
+    order = sorted(range(array.ndim), key=lambda axis: kinds.index(axes[axis]))
+    moved = array.transpose(order)
+
+    def unfold(stack: jax.Array) -> jax.Array:
+        result = stack.reshape(moved.shape).transpose(np.argsort(order)).astype(array.dtype)
+        return jnp.where(True, result, array)  # XLA drops this, once it has handed on the sharding under Auto axes
+
+    return moved.reshape(count, rows, columns), unfold
 
 
-def _batches(stacks: list[jax.Array]) -> list[list[int]]:
+def _batches(stacks: Sequence[jax.Array]) -> list[list[int]]:
     """Group the indices of stacks with equal matrices into batches of about equal, bounded size."""
     groups = defaultdict(list)
     for i, stack in enumerate(stacks):
@@ -109,16 +113,32 @@ def _normalised(stacks: list[jax.Array], iteration: Iteration) -> jax.Array:
     """Join stacks, and divide each matrix by its norm plus ε, for any finite values."""
     working = jnp.dtype(iteration.working_dtype(stacks[0].dtype))
     wide = jnp.promote_types(stacks[0].dtype, jnp.float32)
+    eps = jnp.asarray(iteration.eps, wide)
     if working.itemsize == 2 < stacks[0].dtype.itemsize:
-        # The kernel that updates the momentum writes this too, so gradients are read once. bfloat16 needs no scaling.
-        stacks = [jax.lax.optimization_barrier(stack.astype(jnp.bfloat16)) for stack in stacks]
+        # The kernel that updates the momentum writes this too, so gradients are read once.
+        # bfloat16 holds half of any float32, whereas float16 needs the norm first.
+        stacks = [jax.lax.optimization_barrier((stack / 2).astype(jnp.bfloat16)) for stack in stacks]
+        eps /= 2
     x = jnp.concatenate(stacks).astype(wide)
     # One pass sums the squares both as they are and shrunk; the second sum serves where the first overflows.
     shrink = 2.0 ** (-5 * jnp.finfo(wide).maxexp // 8)
     plain, shrunk = (jnp.square(x * factor).sum((1, 2), keepdims=True) for factor in (1, shrink))
     fits = jnp.isfinite(plain)
-    norm = jnp.where(fits, jnp.sqrt(plain) + jnp.asarray(iteration.eps, wide), jnp.sqrt(shrunk))
-    return (x * jnp.where(fits, 1, shrink).astype(wide) * jnp.where(norm == 0, 0, 1 / norm)).astype(working)
+    norm = jnp.where(fits, jnp.sqrt(plain) + eps, jnp.sqrt(shrunk))
+    factors = jnp.where(fits, 1, shrink).astype(wide), jnp.where(norm == 0, 0, 1 / norm)
+    return _scaled(stacks, jax.lax.optimization_barrier(factors), working)
+
+
+def _scaled(stacks: list[jax.Array], factors: Sequence[jax.Array], dtype: DTypeLike) -> jax.Array:
+    """Join stacks and multiply them by each factor, a few at a time: XLA does not vectorise longer concatenations."""
+    result, start = jax.lax.empty((len(factors[0]), *stacks[0].shape[1:]), dtype), 0
+    for first in range(0, len(stacks), 8):
+        part = jnp.concatenate(stacks[first : first + 8])
+        for factor in factors:
+            part *= factor[start : start + len(part)]
+        result = jax.lax.dynamic_update_slice_in_dim(result, part.astype(dtype), start, 0)
+        start += len(part)
+    return result
 
 
 def _shared(iteration: Iteration, x: jax.Array, mesh: AbstractMesh) -> jax.Array:

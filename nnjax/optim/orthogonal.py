@@ -1,6 +1,5 @@
 """The Newton-Schulz iteration, on a stack of matrices whose norms are at most 1."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from nnjax.checks import check_sizes
 from nnjax.optim.settings import Scalar, non_negative
 from pallas_kernels import backends
 from pallas_kernels.symmetric_matmul import symmetric_matmul
@@ -48,8 +48,8 @@ class Iteration:
             return cls(schedule * 5 if table.ndim == 1 else schedule, eps, dtype)
         if isinstance(steps, jax.core.Tracer):  # from optax.inject_hyperparams
             return cls(schedule, eps, dtype, steps if table.ndim == 1 else None)
-        if (steps := operator.index(steps)) < 1:
-            raise ValueError(f"Newton-Schulz needs 1 or more steps, not {steps}.")
+        steps = np.asarray(steps).item()
+        check_sizes(**{"The number of steps of Newton-Schulz": steps})
         if table.ndim == 2 and steps != len(schedule):
             raise ValueError(f"Newton-Schulz got {steps} steps and {len(schedule)} triples. Leave the steps out.")
         return cls(schedule * steps if table.ndim == 1 else schedule, eps, dtype)
@@ -59,7 +59,7 @@ class Iteration:
         if self.dtype is not None:
             return self.dtype
         if dtype == jnp.float64 or backends.target() == "cpu":
-            return dtype
+            return jnp.promote_types(dtype, jnp.float32)
         return jnp.bfloat16 if backends.target() == "tpu" else jnp.float16
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -87,13 +87,14 @@ def _advance(x: jax.Array, run: Sequence[Triple]) -> jax.Array:
     """Take the steps `X ← Z·X`, where Z = a + b·A + c·A² and A = X·Xᵀ, on the short side.
 
     The next step's A is Z·A·Z, so only the first and last products involve the long side (Zhang, Amsel, Chen and Dao,
-    "Gram Newton-Schulz", 2026). All the others are between polynomials in A, which commute.
+    "Gram Newton-Schulz", 2026). All the others are between polynomials in A, which commute. They do so only up to
+    rounding, so the order of the factors matters.
     """
     tall = x.shape[-2] > x.shape[-1]
     gram = symmetric_matmul(x, x, transpose=tall)
     total = factor = symmetric_matmul(gram, gram, polynomial=run[0])
     for triple in run[1:]:
-        gram = symmetric_matmul(factor, symmetric_matmul(gram, factor))
+        gram = symmetric_matmul(symmetric_matmul(factor, gram), factor)
         factor = symmetric_matmul(gram, gram, polynomial=triple)
-        total = symmetric_matmul(factor, total)
-    return jnp.matmul(*((x, total) if tall else (total, x)), precision="highest")
+        total = symmetric_matmul(total, factor)
+    return jnp.matmul(*((x, total) if tall else (total.mT, x)), precision="highest")

@@ -27,7 +27,7 @@ FLAX_ATTENTION: Matrices = {
 _VECTOR = re.compile(r"(^|[/_])(bias|scale)$", re.IGNORECASE)
 # An embedding or a head: the leaf itself, its module, or the module around that.
 _OUTER = re.compile(
-    r"((^|/)([^/]*embed[^/]*|[^/]*_emb|emb|wte|wpe|cls|(cls|class)_token|(\w+_)?head|classifier|logits)"
+    r"((^|/)([^/]*embed[^/]*|[^/]*_emb|emb|wte|wpe|cls|(cls|class)_token|(?!multi)(\w+_)?head|classifier|logits)"
     r"|^(params/)?output)(/[^/]+){0,2}$",
     re.IGNORECASE,
 )
@@ -96,7 +96,7 @@ class Roles:
             raise ValueError(
                 f"Muon needs matrices, but {name!r} has shape {shape}. Say how it folds: matrices={{{name!r}: "
                 f"{example!r}}} with a word for each axis, or None in their place to leave it out; "
-                "matrices=optim.FLAX_ATTENTION for Flax's attention; or stacked='<module>' for blocks stacked along axis 0."
+                "matrices=optim.FLAX_ATTENTION for Flax's attention; or stacked='<module>' if axis 0 counts blocks."
             )
         return (*stack, "in", "out")
 

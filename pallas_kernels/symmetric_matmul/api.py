@@ -9,6 +9,8 @@ from pallas_kernels import backends
 from pallas_kernels.symmetric_matmul import reference
 from pallas_kernels.symmetric_matmul.reference import Polynomial
 
+FEWEST_TILES = 64  # With fewer, most multiprocessors would idle, whereas cuBLAS divides the work more finely.
+
 
 def symmetric_matmul(
     a: jax.Array,
@@ -35,15 +37,21 @@ def symmetric_matmul(
     if polynomial[1] and a.shape[-2] != a.shape[-1]:
         raise ValueError(f"polynomial[1] adds a to the product, so a must be square, but it is {list(a.shape)}.")
     size, depth = a.shape[:-3:-1] if transpose else a.shape[-2:]
-    refusals = {"reference": None, "hopper": _hopper_refusal(a, size, depth)}
+    count = math.prod(a.shape[:-2])
+    refusals = {"hopper": _hopper_refusal(a, size, depth)}
+    if count * size * (size + 128) < 2 * 128**2 * FEWEST_TILES:
+        refusals = {"reference": None, **refusals}
     if backends.choose(implementation, refusals) == "reference":
         return reference.symmetric_matmul(a, b, polynomial, transpose)
 
     from pallas_kernels.symmetric_matmul import hopper  # Mosaic GPU is slow to import
 
-    stack = (math.prod(a.shape[:-2]), *a.shape[-2:])
-    result = hopper.symmetric_matmul(a.reshape(stack), b.reshape(stack), polynomial, transpose)
-    return result.reshape(*a.shape[:-2], size, size)
+    with jax.enable_x64(False):  # kernels index with int32
+        stacks = (x.reshape(count, *x.shape[-2:]) for x in (a, b))
+        result = hopper.symmetric_matmul(*stacks, polynomial, transpose).reshape(*a.shape[:-2], size, size)
+    # Inside `shard_map`, a kernel's result does not vary with its operands unless we say so.
+    varying = jax.typeof(a).manual_axis_type.varying | jax.typeof(b).manual_axis_type.varying
+    return jax.lax.pcast(result, tuple(varying), to="varying") if varying else result
 
 
 def _hopper_refusal(a: jax.Array, size: int, depth: int) -> str | None:
@@ -51,4 +59,7 @@ def _hopper_refusal(a: jax.Array, size: int, depth: int) -> str | None:
         return f"it needs float16 or bfloat16, not {a.dtype}"
     if size % 128 or depth % 64 or not a.size:
         return f"it needs n and k to be positive multiples of 128 and 64, not {size} and {depth}"
+    mesh = jax.typeof(a).sharding.mesh
+    if mesh.explicit_axes or any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+        return "it runs on one device, so on a mesh it must be inside jax.shard_map"
     return backends.hopper_refusal()

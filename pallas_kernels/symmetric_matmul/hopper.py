@@ -1,11 +1,12 @@
-"""The Mosaic GPU kernel for Hopper: one of each pair of mirrored tiles is computed, and stored in both places.
+"""The Mosaic GPU kernel for Hopper: each tile on or above the diagonal is computed, and stored with its mirror image.
 
-Each block stays on its multiprocessor and works through its share of the tiles. One warpgroup loads operands into a
-ring of slots. Two others take the tiles in turn, so that one multiplies while the other finishes and stores its tile.
+A block stays on its multiprocessor and works through its share of the tiles, one in each turn. Its producer warpgroup
+loads operands into a ring of slots. Two consumers alternate turns, so that one multiplies while the other stores.
 """
 
 import functools
-from typing import Any
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,127 +14,194 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import hopper
+from pallas_kernels.hopper import Index, Ref
 from pallas_kernels.symmetric_matmul.reference import Polynomial
 
 TILE = 128
-STEP = 64  # of the contracted axis
+STEP = 64  # along the contracted axis
 SLOTS = 5
 CONSUMERS = 2
-MULTIPROCESSORS = 132
+PAIR_FROM = 1024  # At this size L2 is the limit, and pairs of blocks gain more by sharing loads than they lose waiting.
 
-Ref = Any
+
+class Tile(NamedTuple):
+    matrix: jax.Array
+    row: jax.Array
+    column: jax.Array
+    exists: jax.Array  # false for the partner of an odd last tile, which repeats it and stores nothing
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How the tiles are dealt to clusters of blocks."""
+
+    batch: int
+    side: int  # in tiles
+    steps: int
+    cluster_size: int
+
+    @property
+    def tiles(self) -> int:
+        return self.batch * self.side * (self.side + 1) // 2
+
+    @property
+    def clusters(self) -> int:
+        return min(hopper.MULTIPROCESSORS // self.cluster_size, pl.cdiv(self.tiles, self.cluster_size))
+
+    def turns(self) -> jax.Array:
+        left = pl.cdiv(self.tiles, self.cluster_size) - lax.axis_index("cluster")
+        return lax.div(left + self.clusters - 1, self.clusters)
+
+    def tile(self, turn: jax.Array, block: jax.Array) -> Tile:
+        """The triangle is folded: its first and last rows hold side + 1 tiles together, as do the next two."""
+        wanted = (turn * self.clusters + lax.axis_index("cluster")) * self.cluster_size + block
+        matrix, index = _divmod(jnp.minimum(wanted, self.tiles - 1), self.tiles // self.batch)
+        fold, place = _divmod(index, self.side + 1)
+        upper = place < self.side - fold
+        row, column = lax.select(upper, fold, self.side - 1 - fold), lax.select(upper, fold + place, place - 1)
+        return Tile(matrix, row * TILE, column * TILE, wanted < self.tiles)
+
+    def slot(self, turn: jax.Array, step: Index) -> jax.Array:
+        return lax.rem(turn * self.steps + step, SLOTS)
+
+
+class Scratch(NamedTuple):
+    a: Ref
+    b: Ref
+    loaded: Ref  # one barrier for each consumer and slot, because a waiter must see every phase of its barrier
+    released: Ref
+    staging: Ref  # each consumer's addend, and then its result
+    addend_loaded: Ref
 
 
 @functools.partial(jax.jit, static_argnames=("polynomial", "transpose"))
 def symmetric_matmul(a: jax.Array, b: jax.Array, polynomial: Polynomial, transpose: bool) -> jax.Array:
     """The product for stacks [batch, n, k], or [batch, k, n] if `transpose`."""
-    constant, linear, quadratic = polynomial
     batch, size, depth = a.mT.shape if transpose else a.shape
-    side, steps = size // TILE, depth // STEP
-    tiles_per_matrix = side * (side + 1) // 2
-    blocks = min(MULTIPROCESSORS, batch * tiles_per_matrix)
+    plan = Plan(batch, size // TILE, depth // STEP, cluster_size=2 if size >= PAIR_FROM else 1)
 
-    def kernel(a_ref: Ref, b_ref: Ref, out_ref: Ref, *scratch: Ref) -> None:
-        a_slots, b_slots, staging, loaded, released, addend_loaded = scratch
-        block, warpgroup = lax.axis_index("block"), lax.axis_index("warpgroup")
-        turns = lax.div(batch * tiles_per_matrix - block + blocks - 1, blocks)
-
-        def locate(turn: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-            """The matrix, row and column of a tile. Walking the wrapped diagonals meets each mirrored pair once."""
-            index = block + turn * blocks
-            matrix, tile = lax.div(index, tiles_per_matrix), lax.rem(index, tiles_per_matrix)
-            diagonal, row = lax.div(tile, side), lax.rem(tile, side)
-            return matrix, row * TILE, lax.rem(row + diagonal, side) * TILE
-
-        def load(turn: jax.Array) -> None:
-            matrix, row, column = locate(turn)
-
-            @pl.loop(0, steps)
-            def _(step: jax.Array) -> None:
-                count = turn * steps + step
-                slot = lax.rem(count, SLOTS)
-                pl.when(count >= SLOTS)(lambda: plgpu.barrier_wait(released.at[slot]))
-                barrier = loaded.at[lax.rem(turn, CONSUMERS) * SLOTS + slot]
-                for source, slots, start in ((a_ref, a_slots, row), (b_ref, b_slots, column)):
-                    window = pl.ds(start, TILE), pl.ds(step * STEP, STEP)
-                    window = window[::-1] if transpose else window
-                    plgpu.copy_gmem_to_smem(source.at[matrix, *window], slots.at[slot], barrier)
-
-        def multiply(turn: jax.Array, accumulator: Ref) -> jax.Array:
-            def slot_of(step: jax.Array | int) -> jax.Array:
-                return lax.rem(turn * steps + step, SLOTS)
-
-            @pl.loop(0, steps)
-            def _(step: jax.Array) -> None:
-                slot = slot_of(step)
-                plgpu.barrier_wait(loaded.at[warpgroup * SLOTS + slot])
-                left, right = a_slots.at[slot], b_slots.at[slot]
-                plgpu.wgmma(accumulator, *((left.T, right) if transpose else (left, right.T)))
-                plgpu.wgmma_wait(1)  # the step before has read its slot
-                pl.when(step > 0)(lambda: plgpu.barrier_arrive(released.at[slot_of(step - 1)]))
-
-            product = accumulator[...]
-            plgpu.barrier_arrive(released.at[slot_of(steps - 1)])
-            return product
-
-        def compute(turn: jax.Array) -> None:
-            matrix, row, column = locate(turn)
-            rows, columns, own = pl.ds(row, TILE), pl.ds(column, TILE), staging.at[warpgroup]
-
-            def store(destination: Ref) -> None:
-                plgpu.commit_smem()
-                plgpu.copy_smem_to_gmem(own, destination)
-                plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-
-            if linear:
-                plgpu.copy_gmem_to_smem(a_ref.at[matrix, rows, columns], own, addend_loaded.at[warpgroup])
-            tile = quadratic * pl.run_scoped(functools.partial(multiply, turn), plgpu.ACC((TILE, TILE), jnp.float32))
-            if linear:
-                plgpu.barrier_wait(addend_loaded.at[warpgroup])
-                tile += linear * own[...].astype(jnp.float32)
-            if constant:
-                i, j = (
-                    plgpu.broadcasted_iota(jnp.int32, tile.shape, axis, layout=plgpu.Layout.WGMMA) for axis in (0, 1)
-                )
-                tile = jnp.where(row + i == column + j, tile + constant, tile)
-            tile = tile.astype(a.dtype)
-            own[...] = tile
-            store(out_ref.at[matrix, rows, columns])
-
-            @pl.when(row != column)
-            def _mirror() -> None:
-                own.T[...] = plgpu.layout_cast(tile, plgpu.Layout.WGMMA_TRANSPOSED)
-                store(out_ref.at[matrix, columns, rows])
+    def kernel(a: Ref, b: Ref, out: Ref, *refs: Ref) -> None:
+        scratch, warpgroup, turns = Scratch(*refs), lax.axis_index("warpgroup"), plan.turns()
 
         @pl.when(warpgroup == CONSUMERS)
         def _producer() -> None:
             plgpu.set_max_registers(40, action="decrease")
-            pl.loop(0, turns)(load)
-            pl.loop(0, jnp.minimum(turns * steps, SLOTS))(lambda slot: plgpu.barrier_wait(released.at[slot]))
+            pl.loop(0, turns)(lambda turn: _load(plan, scratch, turn, a, b, transpose))
+            # A block must outlast its partner's arrivals on its barriers.
+            pl.loop(0, jnp.minimum(turns * plan.steps, SLOTS))(lambda i: plgpu.barrier_wait(scratch.released.at[i]))
 
         @pl.when(warpgroup < CONSUMERS)
         def _consumer() -> None:
             plgpu.set_max_registers(232, action="increase")
-            pl.loop(warpgroup, turns, step=CONSUMERS)(compute)
+
+            @pl.loop(warpgroup, turns, step=CONSUMERS)
+            def _(turn: jax.Array) -> None:
+                tile = plan.tile(turn, lax.axis_index("block"))
+                value = _evaluate(plan, scratch, turn, tile, a, polynomial, transpose)
+                _store(value.astype(out.dtype), tile, scratch.staging.at[warpgroup], out)
+
             plgpu.wait_smem_to_gmem(0)
 
-    swizzled = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
-    slots = plgpu.SMEM((SLOTS, STEP, TILE) if transpose else (SLOTS, TILE, STEP), a.dtype, transforms=swizzled)
+    slots = hopper.swizzled((SLOTS, STEP, TILE) if transpose else (SLOTS, TILE, STEP), a.dtype)
+    cluster_barrier = plgpu.ClusterBarrier(collective_axes=("block",), num_barriers=SLOTS)
     return plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((batch, size, size), a.dtype),
-        scratch_types=[
-            slots,
-            slots,
-            plgpu.SMEM((CONSUMERS, TILE, TILE), a.dtype, transforms=swizzled),
-            # A waiter must see every phase of a barrier, so each consumer has its own.
-            plgpu.Barrier(num_arrivals=2, num_barriers=CONSUMERS * SLOTS),
-            plgpu.Barrier(num_barriers=SLOTS),
-            plgpu.Barrier(num_barriers=CONSUMERS),
-        ],
-        grid=(blocks,),
-        grid_names=("block",),
+        scratch_types=Scratch(
+            a=slots,
+            b=slots,
+            loaded=plgpu.Barrier(num_arrivals=2, num_barriers=CONSUMERS * SLOTS),
+            released=cluster_barrier if plan.cluster_size > 1 else plgpu.Barrier(num_barriers=SLOTS),
+            staging=hopper.swizzled((CONSUMERS, TILE, TILE), a.dtype),
+            addend_loaded=plgpu.Barrier(num_barriers=CONSUMERS),
+        ),
+        grid=(plan.clusters,),
+        grid_names=("cluster",),
+        cluster=(plan.cluster_size,),
+        cluster_names=("block",),
         num_threads=CONSUMERS + 1,
         thread_name="warpgroup",
         kernel_name="symmetric_matmul",
     )(a, b)
+
+
+def _load(plan: Plan, scratch: Scratch, turn: jax.Array, a: Ref, b: Ref, transpose: bool) -> None:
+    """Stream one tile's operands. Partners in the same row each fetch half of `a` for both."""
+    block = lax.axis_index("block")
+    tile, partner = plan.tile(turn, block), plan.tile(turn, 1 - block)
+
+    @pl.loop(0, plan.steps)
+    def _(step: jax.Array) -> None:
+        slot = plan.slot(turn, step)
+        loaded = scratch.loaded.at[lax.rem(turn, CONSUMERS) * SLOTS + slot]
+
+        def copy(source: Ref, start: jax.Array, slots: Ref, among: str | None = None) -> None:
+            window = pl.ds(start, TILE), pl.ds(step * STEP, STEP)
+            piece = source.at[tile.matrix, *(window[::-1] if transpose else window)]
+            plgpu.copy_gmem_to_smem(piece, slots.at[slot], loaded, collective_axes=among)
+
+        pl.when(turn * plan.steps + step >= SLOTS)(lambda: plgpu.barrier_wait(scratch.released.at[slot]))
+        copy_a = functools.partial(copy, a, tile.row, scratch.a)
+        if plan.cluster_size == 1:
+            copy_a()
+        else:
+            lax.cond((tile.matrix == partner.matrix) & (tile.row == partner.row), lambda: copy_a("block"), copy_a)
+        copy(b, tile.column, scratch.b)
+
+
+def _evaluate(
+    plan: Plan, scratch: Scratch, turn: jax.Array, tile: Tile, a: Ref, polynomial: Polynomial, transpose: bool
+) -> jax.Array:
+    """One tile of the polynomial, in float32."""
+    consumer = lax.axis_index("warpgroup")
+    addend, addend_loaded = scratch.staging.at[consumer], scratch.addend_loaded.at[consumer]
+
+    def multiply(accumulator: Ref) -> jax.Array:
+        @pl.loop(0, plan.steps)
+        def _(step: jax.Array) -> None:
+            slot = plan.slot(turn, step)
+            plgpu.barrier_wait(scratch.loaded.at[consumer * SLOTS + slot])
+            left, right = scratch.a.at[slot], scratch.b.at[slot]
+            plgpu.wgmma(accumulator, *((left.T, right) if transpose else (left, right.T)))
+            plgpu.wgmma_wait(1)  # for the step before to have read its slot
+            pl.when(step > 0)(lambda: plgpu.barrier_arrive(scratch.released.at[plan.slot(turn, step - 1)]))
+
+        product = accumulator[...]
+        plgpu.barrier_arrive(scratch.released.at[plan.slot(turn, plan.steps - 1)])
+        return product
+
+    constant, linear, quadratic = polynomial
+    if linear:
+        plgpu.copy_gmem_to_smem(_window(a, tile.matrix, tile.row, tile.column), addend, addend_loaded)
+    value = quadratic * pl.run_scoped(multiply, plgpu.ACC((TILE, TILE), jnp.float32))
+    if linear:
+        plgpu.barrier_wait(addend_loaded)
+        value += linear * addend[...].astype(jnp.float32)
+    if constant:
+        i, j = (plgpu.broadcasted_iota(jnp.int32, value.shape, axis, layout=plgpu.Layout.WGMMA) for axis in (0, 1))
+        value = jnp.where(tile.row + i == tile.column + j, value + constant, value)
+    return value
+
+
+def _store(value: jax.Array, tile: Tile, staging: Ref, out: Ref) -> None:
+    def send(row: jax.Array, column: jax.Array) -> None:
+        plgpu.commit_smem()
+        pl.when(tile.exists)(lambda: plgpu.copy_smem_to_gmem(staging, _window(out, tile.matrix, row, column)))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    staging[...] = value
+    send(tile.row, tile.column)
+
+    @pl.when(tile.row != tile.column)
+    def _mirror() -> None:
+        staging.T[...] = plgpu.layout_cast(value, plgpu.Layout.WGMMA_TRANSPOSED)
+        send(tile.column, tile.row)
+
+
+def _window(matrices: Ref, matrix: jax.Array, row: jax.Array, column: jax.Array) -> Ref:
+    return matrices.at[matrix, pl.ds(row, TILE), pl.ds(column, TILE)]
+
+
+def _divmod(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
+    return lax.div(x, divisor), lax.rem(x, divisor)
