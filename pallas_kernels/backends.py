@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import jax
 
@@ -25,22 +25,28 @@ def assume_target(name: Target) -> AbstractContextManager[None]:
     return _assumed_target(name)
 
 
+def _default_device() -> Any:
+    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return device if isinstance(device, jax.Device) else jax.local_devices(backend=device)[0]  # None, or a platform
+
+
+def cuda_capability() -> float:
+    """The default device's compute capability, such as 9.0 for Hopper; 0 unless it is an NVIDIA GPU."""
+    if _assumed_target.value is not None:
+        return {"hopper": 9.0, "gpu": 8.0}.get(_assumed_target.value, 0)
+    device = _default_device()
+    return float(device.compute_capability) if "cuda" in device.client.platform_version else 0
+
+
 def target() -> Target:
     """The kind of device that computations run on by default."""
-    if _assumed_target.value is not None:
-        return _assumed_target.value
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
-    if not isinstance(device, jax.Device):  # unset, or the name of a platform
-        device = jax.local_devices(backend=device)[0]
-    if device.platform == "gpu":
-        return "hopper" if getattr(device, "compute_capability", None) == "9.0" else "gpu"
-    return "tpu" if device.platform == "tpu" else "cpu"
+    return _assumed_target.value or ("hopper" if cuda_capability() == 9 else _default_device().platform)
 
 
 def hopper_refusal() -> str | None:
     """Why Mosaic GPU kernels for Hopper cannot run here, or None if they can."""
     if target() != "hopper":
-        return f"it needs a Hopper GPU (H100, H200), and the default device is a {target().upper()} of another kind"
+        return "it needs a Hopper GPU (H100, H200)"
     if jax.__version_info__ < (0, 11, 2):
         return f"it needs jax 0.11.2 or later, not {jax.__version__}"
     return None

@@ -75,8 +75,6 @@ class Ring(NamedTuple):
 
 def with_untiled_view(shape: tuple[int, ...], dtype: Any) -> Ref:
     """Swizzled shared memory one swizzle wide, as the tensor cores see it and as plain rows: the bytes are the same."""
-    if shape[-1] > 64:
-        return swizzled(shape, dtype)
     untiled = plgpu.SMEM(shape, dtype, transforms=(plgpu.SwizzleTransform(shape[-1] * jnp.dtype(dtype).itemsize),))
     return plgpu.RefUnion(swizzled(shape, dtype), untiled)
 
@@ -91,9 +89,10 @@ class Tiles(NamedTuple):
     views: Ref
 
     @classmethod
-    def allocate(cls, slots: int, rows: int, width: int, dtype: Any, chunk: int = CHUNK) -> Self:
-        chunk = min(width, chunk)
-        return cls(with_untiled_view((slots, width // chunk, rows, chunk), dtype))
+    def allocate(cls, slots: int, rows: int, width: int, dtype: Any, chunks: int | None = None) -> Self:
+        """`chunks` is how many a slot holds, if not just the whole width."""
+        chunk = min(width, CHUNK)
+        return cls(with_untiled_view((slots, chunks or width // chunk, rows, chunk), dtype))
 
     @property
     def tiled(self) -> Ref:
@@ -106,11 +105,11 @@ class Tiles(NamedTuple):
     def chunks(self, slot: Index, rows: pl.Slice | slice = slice(None)) -> list[Ref]:
         return [self.tiled.at[slot, index, rows] for index in range(self.tiled.shape[1])]
 
-    def load(self, source: Ref, batch: Index, block: Index, head: Index, slot: Index, barrier: Ref) -> None:
+    def load(self, source: Ref, batch: Index, row: Index, head: Index, slot: Index, barrier: Ref) -> None:
         """Start one copy for each chunk."""
         _, chunks, rows, chunk = self.tiled.shape
         for index in range(chunks):
-            piece = source.at[batch, pl.ds(block * rows, rows), head, _columns(source, index * chunk, chunk)]
+            piece = source.at[batch, pl.ds(row, rows), head, _columns(source, index * chunk, chunk)]
             plgpu.copy_gmem_to_smem(piece, self.untiled.at[slot, index], barrier)
 
     def store(self, slot: Index, batch: Index, row: Index, head: Index, *results: tuple[jax.Array, Ref]) -> None:
@@ -136,14 +135,20 @@ def _columns(array: Ref, start: int, size: int) -> pl.Slice:
 def multiply_transposed(accumulator: Ref, left: Sequence[Ref], right: Sequence[Ref]) -> None:
     """Start `accumulator += left @ right.T`, as one asynchronous product for each chunk of columns.
 
+    Rows of `right` past the accumulator's width are left out.
     `left` stays in shared memory: ptxas 13.0 can overwrite a register operand that a loop uses again.
     """
     for a, b in zip(left, right, strict=True):
-        plgpu.wgmma(accumulator, a, b.transpose((1, 0)))
+        plgpu.wgmma(accumulator, a, b.at[: accumulator.shape[1]].transpose((1, 0)))
 
 
 def multiply(accumulator: Ref, left: jax.Array, right: Sequence[Ref]) -> None:
-    """Start `accumulator += left @ right`, as one asynchronous product for each chunk of `right`'s columns."""
+    """Start `accumulator += left @ right`, as one asynchronous product for each chunk of `right`'s columns.
+
+    A `left` with fewer columns than `right` has rows is extended with zeros.
+    """
+    if missing := right[0].shape[0] - left.shape[1]:
+        left = jnp.concatenate([left, full((ROWS, missing), 0).astype(left.dtype)], axis=1)
     for index, b in enumerate(right):
         columns = slice(index * b.shape[1], (index + 1) * b.shape[1])
         plgpu.wgmma(accumulator if len(right) == 1 else accumulator.at[:, columns], left, b)

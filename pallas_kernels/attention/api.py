@@ -1,30 +1,123 @@
 """The public call: check the arguments, describe the mask, and hand both to a backend."""
 
 import functools
-import numbers
+import importlib
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels import backends
-from pallas_kernels.attention import reference, xla
+from pallas_kernels.attention import reference, transforms, xla
+from pallas_kernels.attention.checks import Call
 from pallas_kernels.attention.mask import Mask
 
-
-def attention(q, k, v, *, causal=False, segment_ids=None, alibi_slopes=None, window=None, scale=None, implementation=None):
-    backend = attention_backend(q, k, v, implementation=implementation)
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    return _attend(q, k, v, segment_ids, alibi_slopes, causal, window, scale, backend)
+# The kernels' modules, imported on first use, and the platform that each compiles for.
+_KERNELS = {"hopper": ("hopper.passes", "cuda"), "cudnn": ("cudnn", "cuda"), "tpu": ("tpu", "tpu")}
 
 
-def attention_backend(q, k, v, *, implementation=None, **options):
-    return backends.choose(implementation, {"xla": None})
+def attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    *,
+    causal: bool = False,
+    segment_ids: jax.Array | None = None,
+    alibi_slopes: jax.Array | None = None,
+    window: int | None = None,
+    scale: float | jax.Array | None = None,
+    deterministic: bool = False,
+    implementation: str | None = None,
+) -> jax.Array:
+    """`softmax(scale · q kᵀ + bias) v` over the keys that each query sees, in memory linear in the lengths.
+
+    The queries are the last `Tq` positions of the keys. A query that sees no key gives zero, with zero gradients.
+
+    Args:
+        q: `[batch, Tq, heads, width]`.
+        k: `[batch, Tk, key heads, width]`. Head `h` reads key head `h // (heads // key heads)`.
+        v: Shaped like `k`.
+        causal: Hide later keys.
+        segment_ids: Integers `[batch, Tk]`. A query sees only keys with its own id; negative ids are padding.
+        alibi_slopes: `[heads]`. Adds `-slope · |i - j|` to the scaled scores.
+        window: Keep only keys with `|i - j| < window`.
+        scale: `1 / √width` by default.
+        deterministic: Give bitwise repeatable gradients, at some cost on long sequences.
+        implementation: "hopper", "cudnn", "tpu", "xla" or "reference"; None picks the fastest that serves the call.
+
+    Returns:
+        An array like `q`.
+    """
+    backend = attention_backend(
+        q, k, v, causal=causal, segment_ids=segment_ids, alibi_slopes=alibi_slopes, window=window, scale=scale,
+        deterministic=deterministic, implementation=implementation,
+    )  # fmt: skip
+    if scale is None:
+        scale = q.shape[3] ** -0.5
+    elif isinstance(scale, jax.core.Tracer) or not float(scale) > 0:  # the folds take a positive constant
+        q, scale = (q * scale).astype(q.dtype), 1.0
+    if isinstance(segment_ids, np.ndarray):  # before jit would wrap 64-bit ids around
+        segment_ids = _as_int32(segment_ids, np)
+    window = None if window is None else int(window)
+    options = bool(causal), window, float(scale), deterministic, backend, implementation is None
+    return _attend(q, k, v, segment_ids, alibi_slopes, *options)
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6, 7, 8))
-def _attend(q, k, v, segment_ids, slopes, causal, window, scale, backend):
+def attention_backend(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    segment_ids: Any = None,
+    alibi_slopes: Any = None,
+    window: int | None = None,
+    scale: Any = None,
+    deterministic: bool = False,
+    implementation: str | None = None,
+) -> str:
+    """The backend that `attention` uses for the same arguments, which may be `jax.ShapeDtypeStruct`s."""
+    call = Call(q, k, v, causal, segment_ids, alibi_slopes, window, scale, deterministic)
+    call.check()
+    return backends.choose(implementation, call.refusals())
+
+
+@functools.partial(jax.jit, static_argnums=range(5, 11))
+def _attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segment_ids: jax.Array | None,
+    slopes: jax.Array | None,
+    causal: bool,
+    window: int | None,
+    scale: float,
+    deterministic: bool,
+    backend: str,
+    automatic: bool,
+) -> jax.Array:
+    if q.size == 0 or k.size == 0:
+        return jnp.zeros_like(q)
     if slopes is not None:
-        slopes = jnp.broadcast_to(slopes, (q.shape[0], q.shape[2]))
+        slopes = jnp.asarray(slopes, jnp.promote_types(q.dtype, jnp.float32))
+        slopes = jnp.broadcast_to(slopes[None], (q.shape[0], q.shape[2]))
+    if segment_ids is not None:
+        segment_ids = _as_int32(segment_ids, jnp)
     mask = Mask.describe(q.shape[1], k.shape[1], causal, window, segment_ids, slopes)
-    return {"xla": xla, "reference": reference}[backend].attend(q, k, v, mask, scale)
+
+    attend = fold = functools.partial((reference if backend == "reference" else xla).attend, scale=scale)
+    if backend in _KERNELS:
+        module, platform = _KERNELS[backend]
+        passes = importlib.import_module(f"{__package__}.{module}")
+        attend = functools.partial(transforms.differentiable, passes, scale=scale, deterministic=deterministic)
+        if automatic:  # the arrays may yet turn out to live on the CPU of a machine with an accelerator
+            attend = functools.partial(jax.lax.platform_dependent, default=fold, **{platform: attend})
+    return transforms.on_each_device(attend, q, k, v, mask)
+
+
+def _as_int32(ids: Any, xp: Any) -> Any:
+    """Ids too wide for int32 are replaced by their ranks, which tell the same documents apart."""
+    if np.can_cast(ids.dtype, np.int32):
+        return ids.astype(np.int32)
+    return xp.where(ids < 0, -1, xp.searchsorted(xp.sort(ids.ravel()), ids)).astype(np.int32)

@@ -48,13 +48,13 @@ class Mask:
         )
 
     def padded(self, block_rows: int, block_columns: int) -> Self:
-        """The same mask with its ids padded to whole blocks."""
+        """The same mask with its ids extended to whole blocks, and no row of padding equal to a column of it."""
         if self.row_ids is None or self.column_ids is None:
             return self
         return dataclasses.replace(
             self,
-            row_ids=pad_to_blocks(self.row_ids, 1, block_rows, -1),
-            column_ids=pad_to_blocks(self.column_ids, 1, block_columns, -1),
+            row_ids=pad_to_blocks(jnp.where(self.row_ids < 0, -2, self.row_ids), 1, block_rows, -2),
+            column_ids=pad_to_blocks(jnp.maximum(self.column_ids, -1), 1, block_columns, -1),
         )
 
     def conditions(self, row: Any, column: Any, row_id: Any = None, column_id: Any = None) -> list[jax.Array]:

@@ -4,6 +4,8 @@ The state of some scores `s` and values `v` is `(maximum, mass, total)`: `m = ma
 `Σ exp(s - m) v`. The first two have shape `[..., 1]` and the last `[..., width]`. No scores give `(-inf, 0, 0)`.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
@@ -14,6 +16,13 @@ State = tuple[jax.Array, jax.Array, jax.Array]
 def exp_below(scores: jax.Array, maximum: jax.Array) -> jax.Array:
     """`exp(scores - maximum)`, which is 0 and not NaN where both are -inf."""
     return jnp.exp(scores - jnp.where(maximum == -jnp.inf, 0, maximum))
+
+
+def block_state(scores: jax.Array, weigh_values: Callable[[jax.Array], jax.Array]) -> State:
+    """The state of one block of `scores`, along their last axis. `weigh_values(weights)` sums the values."""
+    maximum = jax.lax.stop_gradient(scores).max(-1, keepdims=True)
+    weights = exp_below(scores, maximum)
+    return maximum, weights.sum(-1, keepdims=True), weigh_values(weights)
 
 
 def merge_softmax(

@@ -1,6 +1,7 @@
-"""Which blocks of scores a fold must visit, and which of those need no masking."""
+"""Which blocks of scores a fold must visit, and which of those lie within one document."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,34 +14,30 @@ _HASHES = np.array([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F], np.uint32)
 
 
 def block_ranges(mask: Mask, block_rows: int, block_columns: int, reach: jax.Array | None = None) -> jax.Array:
-    """`(start, stop, clear_start, clear_stop)` for each block of rows, shaped `[batch or 1, heads or 1, blocks, 4]`.
+    """`(start, stop, pure_start, pure_stop)` for each block of rows, shaped `[batch or 1, heads or 1, blocks, 4]`.
 
-    Blocks of columns outside `[start, stop)` are hidden, and that range is never empty. Those within
-    `[clear_start, clear_stop)` are wholly visible. `reach`, from `alibi_reach`, also hides far blocks.
-    Without documents or a reach, the result is a constant.
+    Blocks of columns outside `[start, stop)` are hidden, and that range is never empty. Within
+    `[pure_start, pure_stop)`, every row and column is of one document. `reach`, from `alibi_reach`, also hides far
+    blocks. Without documents or a reach, the result is a constant.
     """
     count = -(-mask.columns // block_columns)
-    first_row = np.arange(0, mask.rows, block_rows)
+    first_row = np.arange(0, mask.rows, block_rows)[None, None]
     first, last = first_row + mask.offset, np.minimum(first_row + block_rows, mask.rows) - 1 + mask.offset
     everything = mask.rows + mask.columns
-    before, after = (everything if extent is None else extent for extent in (mask.before, mask.after))
-
-    start, stop = (first - before) // block_columns, (last + after) // block_columns + 1
-    clear_start = -((before - last) // block_columns)
-    clear_stop = np.minimum(first + after + 1, mask.columns) // block_columns
-    xp = np if mask.row_ids is None and reach is None else jnp
+    before: Any = everything if mask.before is None else mask.before
+    after: Any = everything if mask.after is None else mask.after
     if reach is not None:
-        reach = jnp.where(reach < everything, reach, everything).astype(jnp.int32)[..., None] + 1
-        start = jnp.maximum(start[None, None], (first[None, None] - reach) // block_columns)
-        stop = jnp.minimum(stop[None, None], (last[None, None] + reach) // block_columns + 1)
-    ranges = [bound.reshape((1, 1, -1)) if bound.ndim == 1 else bound for bound in (start, stop, clear_start, clear_stop)]
+        reach = jnp.where(reach < everything, reach + 1, everything).astype(jnp.int32)[..., None]
+        before, after = jnp.minimum(before, reach), jnp.minimum(after, reach)
+    start, stop = (first - before) // block_columns, (last + after) // block_columns + 1
+
+    pure = 0, count
     if mask.row_ids is not None:
-        documents = _document_ranges(mask.padded(block_rows, block_columns), block_rows, block_columns)
-        narrow = (jnp.maximum, jnp.minimum) * 2
-        ranges = [pick(bound, other[:, None]) for pick, bound, other in zip(narrow, ranges, documents, strict=True)]
-    ranges[0] = xp.clip(ranges[0], 0, count - 1)
-    ranges[1] = xp.clip(ranges[1], ranges[0] + 1, count)
-    return jnp.asarray(xp.stack(xp.broadcast_arrays(*ranges), -1), jnp.int32)
+        low, high, *pure = _document_ranges(mask.padded(block_rows, block_columns), block_rows, block_columns)
+        start, stop = jnp.maximum(start, low), jnp.minimum(stop, high)
+    xp = np if isinstance(start, np.ndarray) else jnp
+    start = xp.clip(start, 0, count - 1)
+    return jnp.asarray(xp.stack(xp.broadcast_arrays(start, xp.clip(stop, start + 1, count), *pure), -1), jnp.int32)
 
 
 def alibi_reach(q: jax.Array, k: jax.Array, slopes: jax.Array, scale: float) -> jax.Array:
@@ -65,13 +62,13 @@ def _document_ranges(mask: Mask, block_rows: int, block_columns: int) -> tuple[j
     shared = (row_low <= high) & (low <= row_high)
     for row_word, word in zip(row_words, words, strict=True):
         shared &= row_word & word != 0
-    clear = row_pure & pure & (row_low == low)
+    same = row_pure & pure & (row_low == low)
 
     index = jax.lax.broadcasted_iota(jnp.int32, shared.shape, 2)
-    start, clear_start = (jnp.where(x, index, shared.shape[2]).min(2) for x in (shared, clear))
-    stop, clear_stop = (jnp.where(x, index + 1, 0).max(2) for x in (shared, clear))
-    unbroken = clear.sum(2) == clear_stop - clear_start
-    return start, stop, clear_start, jnp.where(unbroken, clear_stop, 0)
+    start, pure_start = (jnp.where(x, index, shared.shape[2]).min(2) for x in (shared, same))
+    stop, pure_stop = (jnp.where(x, index + 1, 0).max(2) for x in (shared, same))
+    unbroken = same.sum(2) == pure_stop - pure_start
+    return tuple(bound[:, None] for bound in (start, stop, pure_start, jnp.where(unbroken, pure_stop, 0)))
 
 
 def _summarise(ids: jax.Array, block: int) -> tuple[jax.Array, ...]:

@@ -73,9 +73,7 @@ def _scores(q: jax.Array, k: jax.Array, mask: Mask, scale: float, q_start: Any, 
 
 
 def _block_state(scores: jax.Array, v: jax.Array) -> online_softmax.State:
-    maximum = lax.stop_gradient(scores).max(-1, keepdims=True)
-    weights = online_softmax.exp_below(scores, maximum)
-    return maximum, weights.sum(-1, keepdims=True), _product("bhqgk,bhkd->bhqgd", weights, v)
+    return online_softmax.block_state(scores, lambda weights: _product("bhqgk,bhkd->bhqgd", weights, v))
 
 
 def _visits(mask: Mask) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -1,0 +1,98 @@
+"""Time `attention` beside its peers on a GPU: `python -m benchmarks.attention [headline] [others]`.
+
+Peers that are not installed, or that refuse a case, get a dash and a note. Worker processes compile side by side.
+Then they are timed one at a time, case by case, each after a pause: a GPU that has been busy runs at a lower clock.
+"""
+
+import argparse
+import importlib
+import itertools
+import os
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+from benchmarks.attention_cases import HEADLINE, OTHERS, Case
+from benchmarks.timing import milliseconds
+
+PAUSE_SECONDS = 0.2
+# name: (framework, the masks that it takes part in)
+CONTENDERS = {
+    "nnjax": ("jax", ("none", "causal", "documents", "alibi")),
+    "nnjax, deterministic": ("jax", ("none", "causal")),
+    "cuDNN, JAX": ("jax", ("none", "causal", "documents", "alibi")),
+    "cuDNN, PyTorch": ("torch", ("none", "causal")),
+    "tokamax": ("jax", ("none", "causal", "documents", "alibi")),
+    "FlexAttention": ("torch", ("documents", "alibi")),
+}
+SUITES = {"headline": (HEADLINE, list(CONTENDERS)), "others": (OTHERS, ["nnjax", "cuDNN, JAX", "cuDNN, PyTorch"])}
+
+_prepared: dict[tuple[str, Case], list] = {}  # in each worker
+
+
+def prepare(contender: str, case: Case) -> str | None:
+    """Compile as many of the two passes as the contender accepts. Returns why it refused the rest."""
+    ready = _prepared[contender, case] = []
+    try:
+        framework = importlib.import_module(f"benchmarks.attention_{CONTENDERS[contender][0]}")
+        for call in framework.passes(contender, case):
+            framework.wait(call())
+            ready.append((call, framework.wait))
+    except Exception as error:
+        if contender.startswith("nnjax"):
+            raise
+        return f"{contender} on {case}: {type(error).__name__}: {' '.join(str(error).split())[:100]}"
+    return None
+
+
+def measure(contender: str, case: Case) -> list[float]:
+    times = []
+    for call, wait in _prepared.pop((contender, case)):
+        time.sleep(PAUSE_SECONDS)
+        times.append(milliseconds(call, wait))
+    return times
+
+
+def report(case: Case, times: dict[str, list[float]]) -> list[float]:
+    """Print one row, and return our speed over the best peer's for each pass."""
+    peers = [each for name, each in times.items() if not name.startswith("nnjax")]
+    speedups = [min((t[i] for t in peers if len(t) > i), default=float("nan")) / times["nnjax"][i] for i in range(2)]
+    cells = [" / ".join([*(f"{t:.3f}" for t in each), "–", "–"][:2]) if each else "–" for each in times.values()]
+    print("|", " | ".join([str(case), *cells, "{:.2f} / {:.2f}".format(*speedups)]), "|", flush=True)
+    return speedups
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", default=["headline"], help=" or ".join(SUITES))
+    suites = [SUITES[name] for name in parser.parse_args().suites]
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the workers share the GPU
+    count = min(5, max(1, (os.cpu_count() or 1) // 3))
+    workers = {
+        framework: itertools.cycle([ProcessPoolExecutor(1, get_context("spawn")) for _ in range(share * count)])
+        for framework, share in (("jax", 2), ("torch", 1))
+    }
+    homes = {
+        (name, case): next(workers[framework])
+        for name, (framework, masks) in CONTENDERS.items()
+        for cases, names in suites
+        for case in cases
+        if name in names and case.mask in masks
+    }
+    refusals = [future.result() for future in [home.submit(prepare, *entry) for entry, home in homes.items()]]
+
+    for cases, names in suites:
+        print("\nMilliseconds in bf16, forward / forward and backward\n")
+        print("|", " | ".join(["Shape", "Mask", *names, "Speed-up"]), "|\n" + "| --- " * (len(names) + 3) + "|")
+        speedups = []
+        for case in cases:
+            times = {n: homes[n, case].submit(measure, n, case).result() if (n, case) in homes else [] for n in names}
+            speedups.append(report(case, times))
+        means = map(statistics.geometric_mean, zip(*speedups, strict=True))
+        print("\nGeometric mean of the speed-ups over the best peer: {:.2f} / {:.2f}".format(*means))
+    print(*filter(None, refusals), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
