@@ -12,7 +12,7 @@ demo: install
 install: $(VENV)/installed-test
 
 test: install
-	JAX_PLATFORMS=cpu $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
+	JAX_PLATFORMS=cpu $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
 # JAX_PLATFORMS makes a missing GPU an error, where the GPU tests would otherwise skip.
 test-gpu: install $(VENV)/installed-cuda

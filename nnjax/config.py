@@ -11,8 +11,9 @@ import yaml
 
 from nnjax.checks import check_choice
 from nnjax.data.config import DataConfig
-from nnjax.data.text import read_text
-from nnjax.models import CONFIGS, ModelConfig
+from nnjax.data.images.dataset import ImageData, Track
+from nnjax.data.text import TextData, read_text
+from nnjax.models import CONFIGS, GPTConfig, ModelConfig
 from nnjax.training.loop import TrainConfig
 from nnjax.training.optimizer import OptimizerConfig, foreign_options
 
@@ -47,6 +48,12 @@ class Recipe:
                 f"model.{self.outputs_key} is {stated}, but the data needs {num_outputs}. Leave it out to fit the data."
             )
         return config
+
+    def load_data(self, track: Track = iter) -> TextData | ImageData:
+        config = self.model_config()
+        if isinstance(config, GPTConfig):
+            return TextData.load(self.data, config.seq_len)
+        return ImageData.load(self.data, config.image_shape, track)
 
     def to_yaml(self, model: ModelConfig) -> str:
         """Every setting, defaults included."""

@@ -39,7 +39,7 @@ def generate(
 
     lengths = np.array([min(len(prompt), model.config.seq_len) for prompt in prompts], np.int32)
     # Powers of two, so that similar calls share their compiled code.
-    width = min(model.config.seq_len, _power_of_two(lengths.max() + max_new_tokens))
+    width = min(model.config.seq_len, _power_of_two(int(lengths.max()) + max_new_tokens))
     window = np.zeros((len(prompts), width), np.int32)
     for row, prompt, length in zip(window, prompts, lengths, strict=True):
         row[:length] = prompt[-length:]

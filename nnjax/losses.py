@@ -8,7 +8,7 @@ from jax.experimental import checkify
 from jaxtyping import Array, Float, Int
 
 from nnjax.checks import check_fraction, check_shape
-from nnjax.ops import log_softmax, widen
+from nnjax.ops import widen
 
 __all__ = ["Total", "cross_entropy", "cross_entropy_total", "mse"]
 
@@ -62,23 +62,26 @@ def cross_entropy_total(
     """The sum and the count whose quotient is `cross_entropy`."""
     check_fraction("label_smoothing", label_smoothing)
     check_shape("logits", logits.shape, ..., "classes")
-    labels = jnp.asarray(labels)
-    if labels.shape == logits.shape:
-        targets, scored, in_range = labels, (labels != 0).any(-1), jnp.array(True)
-    elif labels.shape == logits.shape[:-1] and jnp.issubdtype(labels.dtype, jnp.integer):
-        labels = labels.astype(int)  # An unsigned dtype cannot hold `ignore_index`.
-        targets = labels[..., None] == jax.lax.broadcasted_iota(labels.dtype, logits.shape, labels.ndim)
-        scored, in_range = labels != ignore_index, (labels >= 0) & (labels < logits.shape[-1])
-    else:
+    logits, labels = widen(logits), jnp.asarray(labels)
+    dense = labels.shape == logits.shape
+    if not dense and (labels.shape != logits.shape[:-1] or not jnp.issubdtype(labels.dtype, jnp.integer)):
         raise ValueError(
             f"The labels are {labels.dtype} of shape {list(labels.shape)}, but logits of shape {list(logits.shape)} "
             f"need integers of shape {list(logits.shape[:-1])}, or a distribution of shape {list(logits.shape)}."
         )
-    log_probabilities = log_softmax(jnp.where(scored[..., None], widen(logits), 0))
-    targets = targets.astype(log_probabilities.dtype)
+    labels = labels.astype(logits.dtype) if dense else labels.astype(int)[..., None]
+    scored = (labels != (0 if dense else ignore_index)).any(-1, keepdims=True)
+
+    # Ignored rows are cleared before any arithmetic that would carry their NaNs into the gradient.
+    peak = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
+    shifted = jnp.where(scored, logits - peak, 0)
+    log_total = jnp.log(jnp.exp(shifted).sum(-1, keepdims=True))
+    if dense:
+        ruled_out = (labels == 0) & (shifted == -jnp.inf)  # 0·log 0 is 0.
+        losses = (labels * (log_total - jnp.where(ruled_out, 0, shifted))).sum(-1, keepdims=True)
+    else:
+        losses = log_total - (jnp.take_along_axis(logits, labels, -1, mode="clip") - peak)
+        losses *= jnp.where(scored & ((labels < 0) | (labels >= logits.shape[-1])), jnp.nan, 1)
     if label_smoothing:
-        targets = (1 - label_smoothing) * targets + label_smoothing / logits.shape[-1]
-    ruled_out = (targets == 0) & (log_probabilities == -jnp.inf)  # 0·log 0 is 0.
-    losses = -(targets * jnp.where(ruled_out, 0, log_probabilities)).sum(-1)
-    weights = jnp.where(scored, jnp.where(in_range, 1, jnp.nan), 0)
-    return Total((losses * weights).sum(), scored.sum())
+        losses = (1 - label_smoothing) * losses + label_smoothing * (log_total - shifted.mean(-1, keepdims=True))
+    return Total(jnp.where(scored, losses, 0).sum(), scored.sum())

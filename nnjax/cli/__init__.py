@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from nnjax.cli.display import printable
+
 app = typer.Typer(
     help="Train and run GPT, ViT and MLP models.",
     no_args_is_help=True,
@@ -24,7 +26,7 @@ def _errors_as_messages() -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError, FloatingPointError, MemoryError) as error:
-        typer.echo(f"Error: {error}", err=True)
+        typer.echo(printable(f"Error: {error}"), err=True)
         raise typer.Exit(1) from None
 
 
@@ -51,7 +53,6 @@ def generate(
     seed: Annotated[int, typer.Option(help="The same seed gives the same text.", min=0, max=2**32 - 1)] = 0,
 ) -> None:
     """Print a prompt and its continuation."""
-    from nnjax.cli.display import printable
     from nnjax.loading import load
 
     with _errors_as_messages():
@@ -66,7 +67,6 @@ def classify(
     top_k: Annotated[int, typer.Option(help="How many classes to print for each image.")] = 5,
 ) -> None:
     """Print the likeliest classes of each image."""
-    from nnjax.cli.display import printable
     from nnjax.loading import load
 
     with _errors_as_messages():

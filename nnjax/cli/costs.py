@@ -2,8 +2,7 @@
 
 from rich.table import Column, Table
 
-from nnjax.cli.display import console
-from nnjax.cli.training import load_data
+from nnjax.cli.display import console, track_reading
 from nnjax.config import Recipe, load_recipe
 from nnjax.data.datasets import DATASETS
 from nnjax.models.costs import costs, total
@@ -29,4 +28,4 @@ def _num_outputs(recipe: Recipe) -> int:
     if recipe.data.path is None and recipe.data.dataset is None:
         raise ValueError(f"The model's size depends on its data. Give data.path or model.{recipe.outputs_key}.")
     known = DATASETS[recipe.data.dataset].num_outputs if recipe.data.dataset and recipe.data.path is None else None
-    return known or load_data(recipe).num_outputs
+    return known or recipe.load_data(track_reading).num_outputs

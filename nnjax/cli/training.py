@@ -26,7 +26,7 @@ def run_training(source: str, overrides: list[str], out: Path | None) -> None:
     run = Run(out or Path("runs", f"{Path(source).stem}-{time.strftime('%Y%m%d-%H%M%S')}"))
     run.check_unused()
     _check_memory(recipe.model_config(), recipe.train.batch_size)
-    data = load_data(recipe)
+    data = recipe.load_data(track_reading)
     config, train = recipe.model_config(data.num_outputs), recipe.train
     preprocessor: Preprocessor
     if isinstance(data, TextData):
@@ -62,13 +62,6 @@ def run_training(source: str, overrides: list[str], out: Path | None) -> None:
         )
     usage = "generate {} PROMPT" if isinstance(data, TextData) else "classify {} IMAGE"
     console().print(printable(f"Saved. Try: nnjax {usage.format(shlex.quote(str(run.folder)))}"))
-
-
-def load_data(recipe: Recipe) -> TextData | ImageData:
-    config = recipe.model_config()
-    if isinstance(config, GPTConfig):
-        return TextData.load(recipe.data, config.seq_len)
-    return ImageData.load(recipe.data, config.image_shape, track_reading)
 
 
 def _check_memory(config: ModelConfig, batch_size: int) -> None:

@@ -33,8 +33,9 @@ def test_impossible_class_without_weight_costs_nothing(labels):
 
 @pytest.mark.parametrize("label", [3, -1, 2**20])
 def test_label_out_of_range_gives_nan(label):
-    loss, _ = loss_and_gradient(normal(2, 3), np.array([0, label]))
+    loss, gradient = loss_and_gradient(normal(2, 3), np.array([0, label]))
     assert np.isnan(loss)
+    assert np.isnan(np.asarray(gradient)[1]).all()
 
 
 def test_byte_labels_are_not_confused_with_the_ignored_one():

@@ -61,8 +61,8 @@ def test_softmax_in_blocks_equals_the_whole():
 
 def test_last_queries_alone_equal_the_last_rows():
     q, k, v = normal(2, 5, 4, 8), normal(2, 5, 2, 8), normal(2, 5, 2, 8, seed=1)
-    attend = jit(lambda q: ops.attention(q, k, v, causal=True))
-    assert_close(attend(q[:, 3:]), np.asarray(attend(q))[:, 3:])
+    attend = jit(lambda *qkv: ops.attention(*qkv, causal=True))
+    assert_close(attend(q[:, 3:], k, v), np.asarray(attend(q, k, v))[:, 3:])
 
 
 @pytest.mark.parametrize("layout", ["interleaved", "half"])

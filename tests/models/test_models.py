@@ -116,6 +116,8 @@ def test_a_batch_split_over_devices_gives_the_same_logits(name, axis_type):
     model, mesh = random_model(config), jax.make_mesh((2,), ("data",), (axis_type,), devices=jax.devices("cpu")[:2])
     with jax.set_mesh(mesh), jax.default_device("cpu"):
         logits = call(model, jax.device_put(inputs[:2], jax.P("data")))
+        loss = jit(lambda logits: losses.cross_entropy(logits, jnp.zeros_like(logits[..., 0], int)))(logits)
+    assert_close(loss, -np.log(oracles.softmax(np.asarray(logits))[..., 0]).mean())
     assert logits.sharding.spec[0] == "data"
     assert_close(logits, oracle(nnx.as_pure(model), inputs[:2]))
 

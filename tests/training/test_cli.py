@@ -125,6 +125,12 @@ def test_a_mistake_gives_one_line_before_anything_compiles(tmp_path, monkeypatch
     assert not Path("run").exists()
 
 
+def test_compiling_would_have_been_noticed(caplog):
+    with jax.log_compiles():
+        jax.jit(lambda x: x + 1)(1)
+    assert caplog.records
+
+
 @pytest.mark.parametrize(("prompt", "message"), [("", "prompt is empty"), ("abé", "no token for 'é'")])
 def test_a_prompt_that_cannot_be_continued(text_run, prompt, message):
     result = nnjax_command("generate", text_run[0], prompt)

@@ -6,6 +6,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,11 +51,10 @@ def _visible(folder: Path) -> list[Path]:
 def _split_folders(path: Path) -> list[Path]:
     folders = {folder.name.lower(): folder for folder in _visible(path) if folder.is_dir()}
     training = next((folders[name] for name in _TRAINING if name in folders), None)
-    # Beside other classes and with no folders of its own, "train" is the vehicle.
-    if training is None or not (
-        folders.keys() <= {*_TRAINING, *_VALIDATION} or any(map(Path.is_dir, _visible(training)))
-    ):
+    if training is None:
         return [path]
+    if folders.keys() - {*_TRAINING, *_VALIDATION} and not any(map(Path.is_dir, _visible(training))):
+        return [path]  # Beside other classes and with no folders of its own, "train" is the vehicle.
     return [training, *[folders[name] for name in _VALIDATION if name in folders][:1]]
 
 
@@ -99,7 +99,9 @@ def _read_idx(path: Path) -> np.ndarray:
     try:
         content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
         dtype, rank = _IDX_DTYPES[content[2]], content[3]
-        return np.frombuffer(content, dtype, offset=4 + 4 * rank).reshape(np.frombuffer(content, ">u4", rank, 4))
+        return np.frombuffer(content, dtype, offset=4 + 4 * rank).reshape(
+            np.frombuffer(content, ">u4", rank, 4).tolist()
+        )
     except (gzip.BadGzipFile, EOFError, zlib.error, LookupError, ValueError) as error:
         raise ValueError(f"{path} is damaged, or no IDX file ({error}). Replace it.") from None
 
@@ -111,17 +113,17 @@ def _read_npz(path: Path) -> list[tuple[np.ndarray, np.ndarray]]:
     except (zipfile.BadZipFile, EOFError, zlib.error, ValueError) as error:
         raise ValueError(f"{path} is damaged, or no .npz file of plain arrays ({error}). Replace it.") from None
 
-    def find(patterns: list[str]) -> list[tuple[np.ndarray, np.ndarray]]:
-        pairs = [(pattern.format(x), pattern.format(y)) for pattern in patterns for x, y in _NPZ_NAMES]
-        return [(arrays[x], arrays[y]) for x, y in pairs if x in arrays and y in arrays][:1]
+    def find(*splits: str) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The first pair of arrays named like x_train and y_train, or train_x and train_y. The split "" is x and y."""
+        for split, (x, y), form in product(splits, _NPZ_NAMES, ("{0}_{1}", "{1}_{0}")):
+            images, labels = (form.format(name, split).strip("_") for name in (x, y))
+            if images in arrays and labels in arrays:
+                return [(arrays[images], arrays[labels])]
+        return []
 
-    training, validation = (
-        [pattern for name in names for pattern in (f"{{}}_{name}", f"{name}_{{}}")]
-        for names in (_TRAINING, _VALIDATION)
-    )
-    if not (found := find([*training, "{}"])):
+    if not (training := find(*_TRAINING, "")):
         raise ValueError(f"{path} holds {sorted(arrays)}. Name the arrays images and labels, or x_train and y_train.")
-    return found + find(validation)
+    return training + find(*_VALIDATION)
 
 
 def _from_arrays(

@@ -87,9 +87,10 @@ def _check_column_order(headings: list[str], path: Path) -> None:
 
 def _pixels(cells: list[str], place: str) -> np.ndarray:
     try:
-        return np.array([cell.replace(",", ".") for cell in cells], np.float32)
-    except ValueError as error:
-        raise ValueError(f"{place} has a pixel that is no number ({error}). Give a label, then pixels.") from None
+        return np.loadtxt([";".join(cells).replace(",", ".")], np.float32, delimiter=";", comments=None)
+    except ValueError:
+        odd = next((cell for cell in cells if not (cell.isascii() and _is_number(cell))), "text")
+        raise ValueError(f"{place} has a pixel that is no number: {odd!r}. Give a label, then pixels.") from None
 
 
 def _check_spelling(labels: list[str], path: Path) -> None:
