@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import hopper
 from pallas_kernels.attention.hopper import masking
 from pallas_kernels.attention.hopper.jobs import Job, Kernel, Refs, Tiling, consumer_index
-from pallas_kernels.attention.mask import Mask, pad_to_blocks
+from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.ranges import block_ranges
 from pallas_kernels.hopper import CHUNK, ROWS, Ring, per_column
 
@@ -119,11 +119,12 @@ def key_gradients(
     }
     accumulators = dict.fromkeys(("scores", "d_weights"), (ROWS, block_q))
     accumulators |= {f"{name}_total": (ROWS, tiling.width) for name in outputs}
-    operands: dict[str, hopper.Ref] = dict(inputs)
+    sums = {}
     reach = None if reach is None else reach.reshape(-1, heads, group).max(2)
     if one_pass:
         ranges = block_ranges(mask, tiling.block_rows, block_q, reach).repeat(2, axis=2)  # the consumers keep in step
-        operands["dq"] = jax.new_ref(pad_to_blocks(jnp.zeros((*q.shape[:3], tiling.width), jnp.float32), 1, block_q))
+        whole_blocks = q.shape[1] + -q.shape[1] % block_q
+        sums["dq"] = jax.ShapeDtypeStruct((q.shape[0], whole_blocks, q.shape[2], tiling.width), jnp.float32)
         accumulators["dq_part"] = (ROWS, CHUNK)
         shared |= {
             "d_scores": hopper.swizzled((2, block_q // ROWS, tiling.block_rows, ROWS), q.dtype),
@@ -134,12 +135,12 @@ def key_gradients(
         ranges = block_ranges(mask, ROWS, block_q, reach)
 
     kernel = Kernel("attention_dkv", produce, consume, tiling, shared, accumulators, ("q_ring",), group, one_pass)
-    gradients = kernel(mask, ranges, heads, operands, outputs)
+    results = kernel(mask, ranges, heads, inputs, outputs, sums)
     if splits > 1:
-        gradients = tuple(x.reshape(*k.shape[:3], splits, -1).sum(3, jnp.float32).astype(k.dtype) for x in gradients)
+        results |= {name: results[name].reshape(*k.shape[:3], splits, -1).sum(3, jnp.float32) for name in outputs}
     if one_pass:
-        return (jax.freeze(operands["dq"])[:, : q.shape[1], :, : q.shape[3]] * scale).astype(q.dtype), *gradients
-    return gradients
+        results["dq"] = results["dq"][:, : q.shape[1], :, : q.shape[3]] * scale
+    return tuple(results[name].astype(q.dtype) for name in wanted)
 
 
 def _splits(q: jax.Array, k: jax.Array, tiling: Tiling) -> int:

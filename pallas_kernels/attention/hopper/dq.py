@@ -82,7 +82,8 @@ def query_gradient(
     kernel = Kernel("attention_dq", produce, consume, tiling, shared, accumulators, ("kv_ring",))
     inputs = inputs | {"log_normalizer": pad_to_blocks(inputs["log_normalizer"], 2, tiling.block_rows)}
     outputs = {"dq": jax.ShapeDtypeStruct(q.shape, q.dtype), "shift": tiling.row_statistics(q)}
-    return kernel(mask, block_ranges(mask, ROWS, tiling.block_columns, reach), q.shape[2], inputs, outputs)
+    results = kernel(mask, block_ranges(mask, ROWS, tiling.block_columns, reach), q.shape[2], inputs, outputs)
+    return results["dq"], results["shift"]
 
 
 def _read(chunk: hopper.Ref) -> jax.Array:

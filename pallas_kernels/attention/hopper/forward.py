@@ -84,4 +84,5 @@ def fold(
     kernel = Kernel("attention_forward", produce, consume, tiling, shared, accumulators, ("k_ring", "v_ring"))
     outputs = {"out": jax.ShapeDtypeStruct(q.shape, q.dtype), "log_normalizer": tiling.row_statistics(q)}
     ranges = block_ranges(mask, ROWS, tiling.block_columns, reach)
-    return kernel(mask, ranges, q.shape[2], {"q": q, "k": k, "v": v}, outputs)
+    results = kernel(mask, ranges, q.shape[2], {"q": q, "k": k, "v": v}, outputs)
+    return results["out"], results["log_normalizer"]

@@ -100,17 +100,21 @@ class Kernel:
         heads: int,
         inputs: dict[str, Any],
         outputs: dict[str, jax.ShapeDtypeStruct],
-    ) -> tuple[jax.Array, ...]:
-        """Run every job. `ranges` is from `block_ranges`, with one entry for each consumer's rows."""
+        sums: dict[str, jax.ShapeDtypeStruct] | None = None,
+    ) -> dict[str, jax.Array]:
+        """Run every job, and return the `outputs` and the `sums`, which start from zero.
+
+        `ranges` is from `block_ranges`, with one entry for each consumer's rows.
+        """
         consumers = self.tiling.consumers
         schedule = Schedule(mask, inputs["q"].shape[0] * heads, -(-mask.rows // self.tiling.block_rows), self.lockstep)
         mask = mask.padded(self.tiling.block_rows, self.tiling.block_columns)
-        tickets = jax.new_ref(jnp.zeros(1, jnp.int32)) if schedule.ticketed else None
-        extras = {"slopes": mask.slopes, "row_ids": mask.row_ids, "column_ids": mask.column_ids, "tickets": tickets}
-        inputs = {key: value for key, value in (inputs | extras | {"ranges": ranges}).items() if value is not None}
+        extras = {"ranges": ranges, "slopes": mask.slopes, "row_ids": mask.row_ids, "column_ids": mask.column_ids}
+        inputs = {key: value for key, value in (inputs | extras).items() if value is not None}
+        sums = (sums or {}) | ({"tickets": jax.ShapeDtypeStruct((1,), jnp.int32)} if schedule.ticketed else {})
 
         def body(*arrays: Ref, **scratch: Any) -> None:
-            named = dict(zip([*inputs, *outputs], arrays, strict=True)) | scratch
+            named = dict(zip([*inputs, *sums, *outputs], arrays, strict=True)) | scratch
             rings = [ref for ref in scratch.values() if isinstance(ref, Ring)]
 
             def producer() -> None:
@@ -132,7 +136,7 @@ class Kernel:
 
         # Four slots for announcements, and one for the ticket.
         mail = {"mailbox": plgpu.SMEM((5, consumers, 12), jnp.int32), "mail_ring": Ring.allocate(4, 1, consumers)}
-        return plgpu.kernel(
+        kernel = plgpu.kernel(
             body,
             out_type=tuple(outputs.values()),
             scratch_types=self.shared | mail,
@@ -144,7 +148,14 @@ class Kernel:
             compiler_params=plgpu.CompilerParams(
                 approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
             ),
-        )(*inputs.values())
+        )
+
+        def run(results: dict[str, Ref]) -> None:
+            for name, value in zip(outputs, kernel(*inputs.values(), *(results[name] for name in sums)), strict=True):
+                results[name][...] = value
+
+        # Unlike `jax.new_ref`, this leaves no effect in the caller's program. XLA drops the zeros that are overwritten.
+        return pl.run_state(run)({name: jnp.zeros(x.shape, x.dtype) for name, x in (sums | outputs).items()})
 
     def _produce_all(self, refs: Refs, schedule: Schedule, heads: int) -> None:
         consumers = self.tiling.consumers
