@@ -1,25 +1,26 @@
-# A character-level GPT on Tiny Shakespeare, sized for one H100.
+# A character-level GPT on Tiny Shakespeare, sized for one H100. The text is small, so the model is regularised hard.
 model:
   kind: gpt
   d_model: 384
   num_heads: 6
   d_ff: 1536
   num_layers: 6
-  seq_len: 256
+  seq_len: 512
   positions: rope
   rope_layout: half
   norm: rms
   bias: false
-  dropout: 0.25
+  dropout: 0.2
 data:
   dataset: shakespeare
 optimizer:
   name: muon_adamw
-  learning_rate: 0.004
-  weight_decay: 0.5
+  learning_rate: 0.008
+  weight_decay: 1.0
+  decay_fraction: 0.9
   b2: 0.99
 train:
-  steps: 1000
-  batch_size: 64
+  steps: 700
+  batch_size: 32
   log_every: 50
-  eval_every: 250
+  eval_every: 350
