@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Self
 
 import jax
@@ -92,9 +92,10 @@ def _advance(x: jax.Array, run: Sequence[Triple]) -> jax.Array:
     """
     tall = x.shape[-2] > x.shape[-1]
     gram = symmetric_matmul(x, x, transpose=tall)
-    total = factor = symmetric_matmul(gram, gram, polynomial=run[0])
+    factors = [symmetric_matmul(gram, gram, polynomial=run[0])]
     for triple in run[1:]:
-        gram = symmetric_matmul(symmetric_matmul(factor, gram), factor)
-        factor = symmetric_matmul(gram, gram, polynomial=triple)
-        total = symmetric_matmul(total, factor)
-    return jnp.matmul(*((x, total) if tall else (total.mT, x)), precision="highest")
+        gram = symmetric_matmul(symmetric_matmul(factors[-1], gram), factors[-1])
+        factors.append(symmetric_matmul(gram, gram, polynomial=triple))
+    if tall:
+        return jnp.matmul(x, reduce(symmetric_matmul, factors), precision="highest")
+    return jnp.matmul(reduce(symmetric_matmul, reversed(factors)), x, precision="highest")
