@@ -99,12 +99,12 @@ class MultiHeadAttention:
         # The kernel's masks describe one sequence. Here one more feature sinks the scores of the hidden keys instead.
         check_shape("context_mask", mask.shape, *context.shape[:2])
         visible, large, width = mask[:, :, None, None], 2.0**15, q.shape[-1]
-        one_more = [(0, 0), (0, 0), (0, 0), (0, 1)]
-        hidden_key = jnp.zeros((1, 1, 1, width + 1), k.dtype).at[..., -1].set(-large)
+        one_more = [(0, 0), (0, 0), (0, 0), (0, 8)]  # The GPU kernels take widths in steps of eight.
+        hidden_key = jnp.zeros((1, 1, 1, width + 8), k.dtype).at[..., -1].set(-large)
         q = jnp.pad(q, one_more, constant_values=large)
         k = jnp.where(visible, jnp.pad(k, one_more), hidden_key)
         v = jnp.where(visible, jnp.pad(v, one_more), 0)
-        return ops.attention(q, k, v, scale=width**-0.5)[..., :-1]
+        return ops.attention(q, k, v, scale=width**-0.5)[..., :width]
 
     def _project(self, x: Array, context: Array) -> list[Array]:
         width = self.query.kernel.shape[1] // self.num_heads
