@@ -109,7 +109,7 @@ class Tiles(NamedTuple):
         """Start one copy for each chunk."""
         _, chunks, rows, chunk = self.tiled.shape
         for index in range(chunks):
-            piece = source.at[batch, pl.ds(row, rows), head, _columns(source, index * chunk, chunk)]
+            piece = source.at[batch, pl.ds(row, rows), head, _columns(source, index * chunk, chunk, batch)]
             plgpu.copy_gmem_to_smem(piece, self.untiled.at[slot, index], barrier)
 
     def store(self, slot: Index, batch: Index, row: Index, head: Index, *results: tuple[jax.Array, Ref]) -> None:
@@ -123,13 +123,13 @@ class Tiles(NamedTuple):
                 self.tiled[slot, index] = value[:, start : start + chunk].astype(target.dtype)
             plgpu.commit_smem()
             for index, (_, target, start) in staged:
-                piece = target.at[batch, pl.ds(row, rows), head, _columns(target, start, chunk)]
+                piece = target.at[batch, pl.ds(row, rows), head, _columns(target, start, chunk, batch)]
                 plgpu.copy_smem_to_gmem(self.untiled.at[slot, index], piece)
 
 
-def _columns(array: Ref, start: int, size: int) -> pl.Slice:
+def _columns(array: Ref, start: int, size: int, traced: Index) -> pl.Slice:
     """Pallas refuses a constant slice that overhangs the array, so such a slice gets a traced start."""
-    return pl.ds(start + 0 * pl.program_id(0) if start + size > array.shape[-1] else start, size)
+    return pl.ds(start + 0 * traced if start + size > array.shape[-1] else start, size)
 
 
 def multiply_transposed(accumulator: Ref, left: Sequence[Ref], right: Sequence[Ref]) -> None:
