@@ -10,8 +10,10 @@ import itertools
 import os
 import statistics
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from typing import Any
 
 from benchmarks.attention_cases import HEADLINE, OTHERS, Case
 from benchmarks.timing import milliseconds
@@ -28,27 +30,31 @@ CONTENDERS = {
 }
 SUITES = {"headline": (HEADLINE, list(CONTENDERS)), "others": (OTHERS, ["nnjax", "cuDNN, JAX", "cuDNN, PyTorch"])}
 
-_prepared: dict[tuple[str, Case], list] = {}  # in each worker
+
+def _passes(contender: str, case: Case) -> tuple[list[Callable[[], Any]], Callable[[Any], Any]]:
+    framework = importlib.import_module(f"benchmarks.attention_{CONTENDERS[contender][0]}")
+    return framework.passes(contender, case), framework.wait
 
 
-def prepare(contender: str, case: Case) -> str | None:
-    """Compile as many of the two passes as the contender accepts. Returns why it refused the rest."""
-    ready = _prepared[contender, case] = []
+def compile_passes(contender: str, case: Case) -> tuple[int, str | None]:
+    """How many of the two passes the contender accepts, and why it refuses the rest."""
+    accepted = 0
     try:
-        framework = importlib.import_module(f"benchmarks.attention_{CONTENDERS[contender][0]}")
-        for call in framework.passes(contender, case):
-            framework.wait(call())
-            ready.append((call, framework.wait))
+        calls, wait = _passes(contender, case)
+        for call in calls:
+            wait(call())
+            accepted += 1
     except Exception as error:
         if contender.startswith("nnjax"):
             raise
-        return f"{contender} on {case}: {type(error).__name__}: {' '.join(str(error).split())[:100]}"
-    return None
+        return accepted, f"{contender} on {case}: {type(error).__name__}: {' '.join(str(error).split())[:100]}"
+    return accepted, None
 
 
-def measure(contender: str, case: Case) -> list[float]:
+def measure(contender: str, case: Case, accepted: int) -> list[float]:
+    calls, wait = _passes(contender, case)
     times = []
-    for call, wait in _prepared.pop((contender, case)):
+    for call in calls[:accepted]:
         time.sleep(PAUSE_SECONDS)
         times.append(milliseconds(call, wait))
     return times
@@ -80,18 +86,20 @@ def main() -> None:
         for case in cases
         if name in names and case.mask in masks
     }
-    refusals = [future.result() for future in [home.submit(prepare, *entry) for entry, home in homes.items()]]
+    pending = {entry: home.submit(compile_passes, *entry) for entry, home in homes.items()}
+    compiled = {entry: future.result() for entry, future in pending.items()}
+
+    def timed(name: str, case: Case) -> list[float]:
+        accepted, _ = compiled.get((name, case), (0, None))
+        return homes[name, case].submit(measure, name, case, accepted).result() if accepted else []
 
     for cases, names in suites:
         print("\nMilliseconds in bf16, forward / forward and backward\n")
         print("|", " | ".join(["Shape", "Mask", *names, "Speed-up"]), "|\n" + "| --- " * (len(names) + 3) + "|")
-        speedups = []
-        for case in cases:
-            times = {n: homes[n, case].submit(measure, n, case).result() if (n, case) in homes else [] for n in names}
-            speedups.append(report(case, times))
+        speedups = [report(case, {name: timed(name, case) for name in names}) for case in cases]
         means = map(statistics.geometric_mean, zip(*speedups, strict=True))
         print("\nGeometric mean of the speed-ups over the best peer: {:.2f} / {:.2f}".format(*means))
-    print(*filter(None, refusals), sep="\n")
+    print(*(refusal for _, refusal in compiled.values() if refusal), sep="\n")
 
 
 if __name__ == "__main__":

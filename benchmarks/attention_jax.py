@@ -16,22 +16,25 @@ wait = jax.block_until_ready
 
 
 def passes(contender: str, case: Case) -> list[Callable[[], Any]]:
-    """Calls that run the forward pass, and both passes."""
+    """Calls that run the forward pass, and both passes, on new inputs."""
+    forward, both, constants = _jitted(contender, case)
+    q, k, v, d_out = _inputs(jax.random.key(0), tuple(case.shapes()))
+    return [lambda: forward(q, k, v, **constants), lambda: both(q, k, v, d_out, **constants)]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _inputs(key: jax.Array, shapes: tuple) -> list[jax.Array]:
+    return [jax.random.normal(jax.random.fold_in(key, i), shape, jnp.bfloat16) for i, shape in enumerate(shapes)]
+
+
+@functools.cache
+def _jitted(contender: str, case: Case) -> tuple[Callable, Callable, dict]:
     attend, constants = CONTENDERS[contender](case)
-    constants = jax.device_put(constants)
-    q, k, v, d_out = jax.jit(
-        lambda key: [
-            jax.random.normal(jax.random.fold_in(key, i), s, jnp.bfloat16) for i, s in enumerate(case.shapes())
-        ]
-    )(jax.random.key(0))
 
     def gradients(q: jax.Array, k: jax.Array, v: jax.Array, d_out: jax.Array, **constants: jax.Array) -> tuple:
         return jax.vjp(functools.partial(attend, **constants), q, k, v)[1](d_out)
 
-    return [
-        functools.partial(jax.jit(attend), q, k, v, **constants),
-        functools.partial(jax.jit(gradients), q, k, v, d_out, **constants),
-    ]
+    return jax.jit(attend), jax.jit(gradients), jax.device_put(constants)
 
 
 def nnjax(case: Case, **options: Any) -> tuple[Attend, dict]:

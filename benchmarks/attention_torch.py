@@ -17,7 +17,7 @@ def wait(_: Any) -> None:
 
 
 def passes(contender: str, case: Case) -> list[Callable[[], Any]]:
-    """Calls that run the forward pass, and both passes."""
+    """Calls that run the forward pass, and both passes, on new inputs."""
     attend = {"cuDNN, PyTorch": cudnn, "FlexAttention": flex}[contender](case)
     *qkv, d_out = (torch.randn(shape, dtype=torch.bfloat16, device="cuda").swapaxes(1, 2) for shape in case.shapes())
     for x in qkv:
@@ -30,6 +30,7 @@ def cudnn(case: Case) -> Attend:
     return sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(attend)
 
 
+@functools.cache
 def flex(case: Case) -> Attend:
     """Building the block mask is not timed, since a model does it once for all layers."""
     ids, slopes = (torch.from_numpy(x).cuda() for x in (case.documents(), case.slopes()))
