@@ -20,6 +20,10 @@ class Preprocessing:
     std: tuple[float, ...]
     classes: tuple[str, ...]
 
+    def __post_init__(self) -> None:
+        for name in "shape", "mean", "std", "classes":  # JSON gives lists, which jit cannot hash.
+            object.__setattr__(self, name, tuple(getattr(self, name)))
+
     def pixels(self, source: ImageSource) -> np.ndarray:
         return load_pixels(source, self.shape)
 
