@@ -11,11 +11,11 @@ from flax import nnx
 
 from nnjax.checks import check_shape
 from nnjax.data.images import Preprocessing
-from nnjax.data.tokenizer import CharTokenizer
+from nnjax.data.tokenizer import Tokenizer, tokenizer_from_dict
 from nnjax.models import CONFIGS, Model, ModelConfig, build_model
 
 FORMAT = 1
-Preprocessor = CharTokenizer | Preprocessing
+Preprocessor = Tokenizer | Preprocessing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Run:
         self.check_unused()
         self.folder.mkdir(parents=True, exist_ok=True)
         description = {"format": FORMAT, "model": {"kind": config.kind, **dataclasses.asdict(config)}}
-        if isinstance(preprocessor, CharTokenizer):
-            description["tokenizer"] = {"kind": preprocessor.kind, **dataclasses.asdict(preprocessor)}
+        if isinstance(preprocessor, Tokenizer):
+            description["tokenizer"] = preprocessor.to_dict()
         else:
             description["preprocessing"] = dataclasses.asdict(preprocessor)
         with (self.folder / "run.json").open("x", encoding="utf-8") as file:  # Of two processes, one fails here.
@@ -86,7 +86,7 @@ class Run:
             if stored["format"] <= FORMAT:
                 config = CONFIGS[stored["model"].pop("kind")](**stored["model"])
                 if "tokenizer" in stored:
-                    return config, CharTokenizer(stored["tokenizer"]["characters"])
+                    return config, tokenizer_from_dict(stored["tokenizer"])
                 return config, Preprocessing(**{key: tuple(value) for key, value in stored["preprocessing"].items()})
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged, or from a later nnjax ({error!r}).") from None

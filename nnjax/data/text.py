@@ -42,7 +42,7 @@ class TextData:
                 f"{len(validation)} for validation, where model.seq_len={seq_len} needs {seq_len + 1} and 2. "
                 "Give more text, or lower model.seq_len."
             )
-        tokenizer = CharTokenizer.fit(training, validation)
+        tokenizer = CharTokenizer.fit([training, validation])
         return cls(tokenizer, tokenizer.encode(training), tokenizer.encode(validation), seq_len)
 
     @property

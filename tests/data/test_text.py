@@ -25,7 +25,7 @@ def load(tmp_path, content, seq_len=4, **options):
 @quick
 @given(st.text(min_size=1))
 def test_tokenizer_round_trip(text):
-    tokenizer = CharTokenizer.fit(text)
+    tokenizer = CharTokenizer.fit([text])
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
