@@ -29,7 +29,7 @@ def create_optimizer(
     decay other than 0 for an optimizer that has none.
     """
     accepted = _options_of(name)
-    if weight_decay is not None and (weight_decay or "weight_decay" in accepted):
+    if weight_decay is not None and ("weight_decay" in accepted or weight_decay != 0):
         options["weight_decay"] = weight_decay
     for option in options:
         if option not in accepted:

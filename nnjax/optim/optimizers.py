@@ -1,7 +1,7 @@
 """The named optimizers. In each rule p is a parameter, g its gradient and η the learning rate or its schedule."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import optax
@@ -13,7 +13,7 @@ from nnjax.optim.orthogonal_momentum import scale_by_muon
 from nnjax.optim.roles import Matrices, Roles
 from nnjax.optim.settings import Scalar, non_negative
 
-LearningRate = Scalar | optax.Schedule
+LearningRate: TypeAlias = Scalar | optax.Schedule
 
 
 def sgd(learning_rate: LearningRate) -> optax.GradientTransformation:
@@ -118,7 +118,7 @@ def muon_adamw(
     }
 
     def labels(params: optax.Params) -> Any:
-        return jax.tree.structure(params).unflatten("muon" if axes else "adamw" for axes in roles(params))
+        return jax.tree.unflatten(jax.tree.structure(params), ["muon" if axes else "adamw" for axes in roles(params)])
 
     return _descend(learning_rate, optax.partition(halves, labels), _decay(weight_decay, mask))
 

@@ -55,6 +55,6 @@ def scale_by_muon(
         results = orthogonalise([leaves[i] for i in chosen], tuple(chosen.values()), iteration)
         for (i, axes), result in zip(chosen.items(), results, strict=True):
             leaves[i] = 0.2 * math.sqrt(max(folded_shape(result.shape, axes)[1:])) * result
-        return cast_like(tree.unflatten(leaves), updates), MomentumState(velocity)
+        return cast_like(jax.tree.unflatten(tree, leaves), updates), MomentumState(velocity)
 
     return optax.GradientTransformation(init, update)

@@ -104,7 +104,8 @@ class Roles:
         leaves = jax.tree.leaves_with_path(params, is_leaf=lambda node: isinstance(node, optax.MaskedNode))
         names = [name_of(path) for path, _ in leaves]
         for pattern in (*(self.matrices or {}), *self._stacks):
-            if not any(_matches(pattern, name) for name in names):
+            # optax.tree_map_params calls `init` on an empty stand-in for the parameters.
+            if names and not any(_matches(pattern, name) for name in names):
                 raise ValueError(f"The pattern {pattern!r} matches no parameter. Their names are like {names[:4]}.")
 
 

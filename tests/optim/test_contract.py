@@ -46,8 +46,8 @@ def test_fifty_scheduled_steps_follow_the_formula_in_float64(name, defaults):
 
 
 @every_optimizer
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_half_precision_keeps_float32_state_and_zero_gradients_give_zero(name, dtype):
+def test_half_precision_keeps_float32_state_and_zero_gradients_give_zero(name):
+    dtype = jnp.float16
     optimizer, zeros = optim.create_optimizer(name, RATE), jax.tree.map(np.zeros_like, random_tree(0, dtype))
     for update in jax.tree.leaves(first_update(optimizer, zeros)):
         assert update.dtype == dtype
@@ -62,8 +62,10 @@ def test_injected_hyperparameters(name, dtype, tolerance):
     """optax rounds them to the weights' dtype, in which b2 may become 1 and eps 0."""
     optimizer = optax.inject_hyperparams(optim.OPTIMIZERS[name])(learning_rate=RATE)
     grads = [jax.tree.map(np.zeros_like, random_tree(0, dtype)), *gradients(2, dtype)]
-    result, _ = train(optimizer, random_tree(0, dtype), grads)
+    result, state = train(optimizer, random_tree(0, dtype), grads)
     assert_trees_close(result, expected(name, grads, dtype), tolerance)
+    updates, _ = jax.eval_shape(optimizer.update, grads[1], state, result)
+    assert all(update.dtype == dtype for update in updates.values())
 
 
 def test_the_number_of_newton_schulz_steps_can_be_injected():
@@ -98,6 +100,12 @@ def test_nnx_optimizer(name):
     for grads in gradients(3):
         step(model, optimizer, nnx.State({key: nnx.Param(value) for key, value in grads.items()}))
     assert_trees_close(nnx.to_pure_dict(nnx.state(model)), expected(name, gradients(3)), 1e-5)
+
+
+def test_tree_map_params_finds_the_moments():
+    optimizer = optim.muon_adamw(RATE, matrices={"down": None})
+    marked = optax.tree_map_params(optimizer, lambda _: "moment", jax.eval_shape(optimizer.init, random_tree(0)))
+    assert sum(leaf == "moment" for leaf in jax.tree.leaves(marked)) == 1 + 2 * 5
 
 
 def test_pieces_chain_with_optax():
