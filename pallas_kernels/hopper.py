@@ -28,7 +28,7 @@ def swizzled(shape: tuple[int, ...], dtype: Any) -> Ref:
     """Shared memory in the layout that the tensor cores read."""
     itemsize = jnp.dtype(dtype).itemsize
     swizzle = min(128, shape[-1] * itemsize)
-    layout = plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)
+    layout = plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=layout)
 
 
@@ -75,8 +75,8 @@ class Ring(NamedTuple):
 
 def with_untiled_view(shape: tuple[int, ...], dtype: Any) -> Ref:
     """Swizzled shared memory one swizzle wide, as the tensor cores see it and as plain rows: the bytes are the same."""
-    untiled = plgpu.SMEM(shape, dtype, transforms=(plgpu.SwizzleTransform(shape[-1] * jnp.dtype(dtype).itemsize),))
-    return plgpu.RefUnion(swizzled(shape, dtype), untiled)
+    tiled = swizzled(shape, dtype)
+    return plgpu.RefUnion(tiled, plgpu.SMEM(shape, dtype, transforms=tiled.transforms[1:]))
 
 
 class Tiles(NamedTuple):

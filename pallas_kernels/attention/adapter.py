@@ -35,6 +35,7 @@ def flax_attention_fn(**options: Any) -> Callable[..., jax.Array]:
         if (dropout_rate > 0 and not deterministic) or module is not None:
             raise ValueError("This attention_fn never holds the weights: set dropout_rate=0 and sow_weights=False.")
         q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (query, key, value))  # Flax allows any batch axes
-        return attention(q, k, v, **options | ({"causal": True} if is_causal else {})).reshape(query.shape)
+        causal: dict[str, Any] = {"causal": True} if is_causal else {}
+        return attention(q, k, v, **options | causal).reshape(query.shape)
 
     return attention_fn

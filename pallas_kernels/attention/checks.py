@@ -3,6 +3,7 @@
 import numbers
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -36,7 +37,9 @@ class Call(NamedTuple):
                 f"{q.shape[2]} query heads do not divide among {k.shape[2]} key heads. "
                 f"The axes are [batch, length, heads, width]; got {shapes}."
             )
-        if not q.dtype == k.dtype == v.dtype or not jnp.issubdtype(q.dtype, jnp.floating):
+        if len({jax.dtypes.canonicalize_dtype(x.dtype) for x in (q, k, v)}) > 1 or not jnp.issubdtype(
+            q.dtype, jnp.floating
+        ):
             raise ValueError(f"q, k and v need one floating dtype, not {q.dtype}, {k.dtype} and {v.dtype}; cast them.")
         window, ids, slopes = self.window, self.segment_ids, self.alibi_slopes
         if window is not None and (isinstance(window, bool) or not isinstance(window, numbers.Integral) or window < 1):

@@ -31,7 +31,7 @@ def block_ranges(mask: Mask, block_rows: int, block_columns: int, reach: jax.Arr
         before, after = jnp.minimum(before, reach), jnp.minimum(after, reach)
     start, stop = (first - before) // block_columns, (last + after) // block_columns + 1
 
-    pure = 0, count
+    pure: list[Any] = [0, count]
     if mask.row_ids is not None:
         low, high, *pure = _document_ranges(mask.padded(block_rows, block_columns), block_rows, block_columns)
         start, stop = jnp.maximum(start, low), jnp.minimum(stop, high)
@@ -76,4 +76,4 @@ def _summarise(ids: jax.Array, block: int) -> tuple[jax.Array, ...]:
     ids = ids.reshape(ids.shape[0], -1, block)
     low, high = jnp.where(ids >= 0, ids, np.iinfo(np.int32).max).min(2), ids.max(2)
     bits = (jnp.where(ids >= 0, np.uint32(1) << (ids.astype(jnp.uint32) * factor >> 27), 0) for factor in _HASHES)
-    return low, high, (ids.min(2) == high) & (high >= 0), *(jnp.bitwise_or.reduce(x, 2) for x in bits)
+    return low, high, (ids.min(2) == high) & (high >= 0), *(jnp.bitwise_or.reduce(x, axis=2) for x in bits)

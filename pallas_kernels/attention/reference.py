@@ -16,7 +16,7 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scale: float) -
     row, column = jnp.arange(mask.rows)[None, None, :, None], jnp.arange(mask.columns)[None, None, None, :]
     if mask.slopes is not None:
         scores -= mask.slopes[:, :, None, None].astype(dtype) * mask.distance(row, column).astype(dtype)
-    ids = ()
+    ids: tuple[jax.Array, ...] = ()
     if mask.row_ids is not None and mask.column_ids is not None:
         ids = mask.row_ids[:, None, :, None], mask.column_ids[:, None, None, :]
     visible = functools.reduce(jnp.logical_and, mask.conditions(row, column, *ids), jnp.ones((1, 1, 1, 1), bool))

@@ -44,9 +44,8 @@ def block_size(length: int, width: int) -> int:
 def forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scale: float) -> tuple[jax.Array, tuple]:
     def step(refs: Refs, scores: jax.Array) -> None:
         state = online_softmax.block_state(scores, lambda weights: _product(weights, refs.v[...], 1, 0))
-        totals = refs.maximum, refs.mass, refs.total
-        for ref, value in zip(totals, online_softmax.merge_softmax(*(x[...] for x in totals), *state), strict=True):
-            ref[...] = value
+        merged = online_softmax.merge_softmax(refs.maximum[...], refs.mass[...], refs.total[...], *state)
+        refs.maximum[...], refs.mass[...], refs.total[...] = merged
 
     def finish(refs: Refs) -> None:
         state = refs.maximum[...], refs.mass[...], refs.total[...]
@@ -179,8 +178,8 @@ def _call(
 
     def kernel(table: Any, slopes: Any, *buffers: Any) -> None:
         refs = Refs(**dict(zip([*operands, *outputs, *totals], buffers, strict=True)))
-        at = locate(*map(pl.program_id, range(5)), table, slopes)
-        position = pl.program_id(3) * column_blocks + pl.program_id(4)
+        b, head, row, member, column = map(pl.program_id, range(5))
+        at, position = locate(b, head, row, member, column, table, slopes), member * column_blocks + column
 
         @pl.when(position == 0)
         def _() -> None:

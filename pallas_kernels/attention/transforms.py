@@ -121,10 +121,10 @@ def _partitioned(function: Callable[..., Any], arguments: tuple) -> Any:
 
     @jax.jit  # which also keeps constants out of custom_partitioning's sight
     def flat(*operands: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(function(*structure.unflatten(operands)))
+        return jax.tree.leaves(function(*jax.tree.unflatten(structure, operands)))
 
-    def partition(mesh: jax.sharding.Mesh, shapes: tuple, _: Any) -> tuple:
-        batch_axes, _, head_axes, *_ = (*shapes[0].sharding.spec, None, None, None)
+    def partition(mesh: jax.sharding.Mesh, shapes: tuple, result_shapes: Any) -> tuple:
+        batch_axes, _, head_axes = (*shapes[0].sharding.spec, None, None, None)[:3]
         if key_heads > 1 and key_heads % (heads // shapes[0].sharding.shard_shape(shapes[0].shape)[2]):
             head_axes = None
         shardings = [NamedSharding(mesh, _spec(x, batch_axes, head_axes)) for x in (*operands, *results)]
@@ -148,4 +148,4 @@ def _partitioned(function: Callable[..., Any], arguments: tuple) -> Any:
         sharding_rule=f"{', '.join(terms[: len(operands)])} -> {', '.join(terms[len(operands) :])}",
         **({"group": heads // key_heads} if 1 < key_heads < heads else {}),
     )
-    return result_structure.unflatten(call(*operands))
+    return jax.tree.unflatten(result_structure, call(*operands))

@@ -1,12 +1,13 @@
 """The fold in plain XLA operations, for any device and dtype.
 
-Arrays are held as `[batch, key head, length, group, width]`, so the queries of a group share one product with their
-keys. The backward pass recomputes each block's weights from the saved log-normalizers.
+Arrays are held as `[batch, key head, row, width]`. A block of queries has the rows of each member of a group in turn,
+so the group shares one product with its keys. The backward pass recomputes each block's weights from the saved log-
+normalizers, unless there is only one block.
 """
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,135 +18,151 @@ from pallas_kernels.attention.mask import Mask, pad_to_blocks
 from pallas_kernels.attention.ranges import block_ranges
 
 BLOCK = 256
+SHORT = 512  # up to SHORT² scores are one block, whose weights are cheaper to keep than to recompute
+
+
+class Blocks(NamedTuple):
+    queries: int
+    keys: int
+    group: int
+    scale: float
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scale: float) -> jax.Array:
-    grouped = q.reshape(*k.shape[:1], mask.rows, k.shape[2], -1, k.shape[3])
-    grouped, k, v = (x.swapaxes(1, 2) for x in (grouped, k, v))
-    block_q, block_k = _block_sizes(mask)
-    if (block_q, block_k) == (mask.rows, mask.columns):  # one block: keeping its weights beats recomputing them
-        out = online_softmax.average(_block_state(_scores(grouped, k, mask, scale, 0, 0), v)).astype(q.dtype)
-    else:
-        k, v = (pad_to_blocks(x, 2, block_k) for x in (k, v))
-        out = _fold(pad_to_blocks(grouped, 2, block_q), k, v, mask.padded(block_q, block_k), scale)[:, :, : mask.rows]
-    return out.swapaxes(1, 2).reshape(q.shape)
+    (batch, _, key_heads, width), group = k.shape, q.shape[2] // k.shape[2]
+    block_q, block_k = mask.rows, mask.columns
+    if not (short := block_q * block_k <= SHORT**2):
+        block_q = _even_size(mask.rows, BLOCK)
+        block_k = _even_size(mask.columns, BLOCK**2 // block_q)
+    split = pad_to_blocks(q, 1, block_q).reshape(batch, -1, block_q, key_heads, group, width)
+    rows = lax.collapse(split.transpose(1, 0, 3, 4, 2, 5), 3, 5)  # [block, batch, key head, row, width]
+    k, v = (pad_to_blocks(x, 1, block_k).swapaxes(1, 2) for x in (k, v))
+    arguments = k, v, mask.padded(block_q, block_k), Blocks(block_q, block_k, group, scale)
+    out = _one_block(rows[0], *arguments) if short else _fold(rows, *arguments)
+    out = out.reshape(-1, batch, key_heads, group, block_q, width).transpose(1, 0, 4, 2, 3, 5)
+    return out.reshape(batch, -1, *q.shape[2:])[:, : mask.rows]
 
 
-def _block_sizes(mask: Mask) -> tuple[int, int]:
-    """Equal blocks of at most BLOCK queries, against as many keys as make BLOCK² scores."""
-    block_q = -(-mask.rows // -(-mask.rows // BLOCK))
-    return block_q, -(-mask.columns // -(-mask.columns // (BLOCK**2 // block_q)))
+def _even_size(length: int, most: int) -> int:
+    """The size of the fewest equal blocks that cover `length`."""
+    return -(-length // -(-length // most))
 
 
-def _product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """Multiply in `b`'s precision and accumulate in at least float32."""
-    return jnp.einsum(subscripts, a.astype(b.dtype), b, preferred_element_type=jnp.promote_types(b.dtype, jnp.float32))
+def _product(a: jax.Array, b: jax.Array, dtype: Any) -> jax.Array:
+    """Round both to `dtype`, and accumulate in at least float32."""
+    return jnp.matmul(a.astype(dtype), b.astype(dtype), preferred_element_type=jnp.promote_types(dtype, jnp.float32))
 
 
-def _block(x: jax.Array, start: Any, size: int, axis: int = 2) -> jax.Array:
-    return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
+def _block(x: jax.Array, index: Any, size: int, axis: int = 2) -> jax.Array:
+    return lax.dynamic_slice_in_dim(x, index * size, size, axis, allow_negative_indices=False)
 
 
-def _add_to_block(x: jax.Array, start: jax.Array, update: jax.Array) -> jax.Array:
-    return lax.dynamic_update_slice_in_dim(x, _block(x, start, update.shape[2]) + update, start, 2)
+def _positions(blocks: Blocks, q_index: Any, k_index: Any) -> tuple[jax.Array, jax.Array]:
+    row = q_index * blocks.queries + jnp.arange(blocks.group * blocks.queries) % blocks.queries
+    return row[None, None, :, None], (k_index * blocks.keys + jnp.arange(blocks.keys))[None, None, None]
 
 
-def _positions(q: jax.Array, k: jax.Array, q_start: Any, k_start: Any) -> tuple[jax.Array, jax.Array]:
-    row, column = q_start + jnp.arange(q.shape[2]), k_start + jnp.arange(k.shape[2])
-    return row.reshape(1, 1, -1, 1, 1), column.reshape(1, 1, 1, 1, -1)
-
-
-def _scores(q: jax.Array, k: jax.Array, mask: Mask, scale: float, q_start: Any, k_start: Any) -> jax.Array:
-    """One block's scores, `[batch, key head, query, group, key]`, with -inf where hidden."""
-    scores = scale * _product("bhqgd,bhkd->bhqgk", q, k)
-    row, column = _positions(q, k, q_start, k_start)
+def _scores(q: jax.Array, k: jax.Array, mask: Mask, blocks: Blocks, q_index: Any, k_index: Any) -> jax.Array:
+    """One block's scores, with -inf where hidden."""
+    scores = blocks.scale * _product(q, k.mT, q.dtype)
+    row, column = _positions(blocks, q_index, k_index)
     if mask.slopes is not None:
-        slopes = mask.slopes.reshape(*q.shape[:2], 1, -1, 1).astype(scores.dtype)
+        slopes = mask.slopes.reshape(*q.shape[:2], blocks.group, 1).repeat(blocks.queries, 2)
         scores -= slopes * mask.distance(row, column).astype(scores.dtype)
     ids = []
     if mask.row_ids is not None and mask.column_ids is not None:
-        ids.append(_block(mask.row_ids, q_start, row.size, 1)[:, None, :, None, None])
-        ids.append(_block(mask.column_ids, k_start, column.size, 1)[:, None, None, None, :])
+        ids.append(jnp.tile(_block(mask.row_ids, q_index, blocks.queries, 1), blocks.group)[:, None, :, None])
+        ids.append(_block(mask.column_ids, k_index, blocks.keys, 1)[:, None, None])
     tests = mask.conditions(row, column, *ids)
-    if mask.rows % row.size or mask.columns % column.size:
-        tests += [row < mask.rows, column < mask.columns]
+    if mask.columns % blocks.keys:
+        tests.append(column < mask.columns)
     return jnp.where(functools.reduce(jnp.logical_and, tests), scores, -jnp.inf) if tests else scores
 
 
-def _block_state(scores: jax.Array, v: jax.Array) -> online_softmax.State:
-    return online_softmax.block_state(scores, lambda weights: _product("bhqgk,bhkd->bhqgd", weights, v))
+def _block_gradients(
+    weights: jax.Array, qkv: tuple, out: jax.Array, d_out: jax.Array, mask: Mask, blocks: Blocks, *indices: Any
+) -> tuple:
+    """One block's share of the gradients of q, k, v and the slopes. Only the narrow factors are ever transposed."""
+    q, k, v = qkv
+    delta = jnp.sum(out.astype(weights.dtype) * d_out.astype(weights.dtype), -1, keepdims=True)
+    d_scores = weights * (_product(d_out, v.mT, q.dtype) - delta)
+    d_slopes = None
+    if mask.slopes is not None:
+        by_row = jnp.sum(d_scores * mask.distance(*_positions(blocks, *indices)).astype(weights.dtype), -1)
+        d_slopes = -by_row.reshape(*mask.slopes.shape, -1).sum(2)
+    dq, dk = _product(d_scores, k, q.dtype), _product(q.mT, d_scores, q.dtype).mT
+    return blocks.scale * dq, blocks.scale * dk, _product(d_out.mT, weights, q.dtype).mT, d_slopes
 
 
-def _visits(mask: Mask) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each block of queries: its first position, and the blocks of keys that any example needs."""
-    block_q, block_k = _block_sizes(mask)
-    ranges = block_ranges(mask, block_q, block_k)
-    return jnp.arange(ranges.shape[2]) * block_q, ranges[..., 0].min((0, 1)), ranges[..., 1].max((0, 1))
+def _cotangents(gradients: tuple, dtype: Any, mask: Mask) -> tuple:
+    d_mask = dataclasses.replace(mask, row_ids=None, column_ids=None, slopes=gradients[3])
+    return *(x.astype(dtype) for x in gradients[:3]), d_mask
 
 
-def _join(blocks: jax.Array) -> jax.Array:
-    """Lay the results of a scan over blocks of queries end to end."""
-    return lax.collapse(jnp.moveaxis(blocks, 0, 2), 2, 4)
+def _one_block_forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, blocks: Blocks) -> tuple[jax.Array, tuple]:
+    weights = online_softmax.average(online_softmax.block_state(_scores(q, k, mask, blocks, 0, 0), lambda w: w))
+    out = _product(weights, v, q.dtype).astype(q.dtype)
+    return out, (weights, (q, k, v), out, mask)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _fold(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scale: float) -> jax.Array:
-    return _forward(q, k, v, mask, scale)[0]
+def _one_block_backward(blocks: Blocks, saved: tuple, d_out: jax.Array) -> tuple:
+    weights, qkv, out, mask = saved
+    return _cotangents(_block_gradients(weights, qkv, out, d_out, mask, blocks, 0, 0), out.dtype, mask)
 
 
-def _forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scale: float) -> tuple[jax.Array, tuple]:
-    block_q, block_k = _block_sizes(mask)
+def _visits(mask: Mask, blocks: Blocks) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """For each block of queries: its index, and the blocks of keys that any example needs."""
+    ranges = block_ranges(mask, blocks.queries, blocks.keys)
+    return jnp.arange(ranges.shape[2]), ranges[..., 0].min((0, 1)), ranges[..., 1].max((0, 1))
 
+
+def _fold_forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, blocks: Blocks) -> tuple[jax.Array, tuple]:
     def fold_queries(visit: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        q_start, start, stop = visit
-        queries = _block(q, q_start, block_q)
+        q_index, start, stop, queries = visit
 
-        def fold_keys(index: jax.Array, state: online_softmax.State) -> online_softmax.State:
-            keys, values = (_block(x, index * block_k, block_k) for x in (k, v))
-            scores = _scores(queries, keys, mask, scale, q_start, index * block_k)
-            return online_softmax.merge_softmax(*state, *_block_state(scores, values))
+        def fold_keys(k_index: jax.Array, state: online_softmax.State) -> online_softmax.State:
+            keys, values = (_block(x, k_index, blocks.keys) for x in (k, v))
+            scores = _scores(queries, keys, mask, blocks, q_index, k_index)
+            block = online_softmax.block_state(scores, lambda weights: _product(weights, values, q.dtype))
+            return online_softmax.merge_softmax(*state, *block)
 
         total = jnp.zeros_like(queries, jnp.promote_types(q.dtype, jnp.float32))
         state = lax.fori_loop(start, stop, fold_keys, (total[..., :1] - jnp.inf, total[..., :1], total))
         return online_softmax.average(state).astype(q.dtype), online_softmax.log_normalizer(state)
 
-    out, log_normalizer = map(_join, lax.map(fold_queries, _visits(mask)))
+    out, log_normalizer = lax.map(fold_queries, (*_visits(mask, blocks), q))
     return out, (q, k, v, mask, out, log_normalizer)
 
 
-def _backward(scale: float, residuals: tuple, d_out: jax.Array) -> tuple:
-    q, k, v, mask, out, log_normalizer = residuals
-    block_q, block_k = _block_sizes(mask)
-    dtype = log_normalizer.dtype
-    delta = jnp.sum(out.astype(dtype) * d_out.astype(dtype), -1, keepdims=True)
+def _fold_backward(blocks: Blocks, saved: tuple, d_out: jax.Array) -> tuple:
+    q, k, v, mask, out, log_normalizer = saved
+
+    def add_to_block(x: jax.Array, index: jax.Array, update: jax.Array) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(x, _block(x, index, blocks.keys) + update, index * blocks.keys, 2)
 
     def fold_queries(shared: tuple, visit: tuple[jax.Array, ...]) -> tuple[tuple, jax.Array]:
-        q_start, start, stop = visit
-        queries, d_rows, normalizers, deltas = (_block(x, q_start, block_q) for x in (q, d_out, log_normalizer, delta))
+        q_index, start, stop, queries, outs, d_rows, normalizers = visit
 
-        def fold_keys(index: jax.Array, gradients: tuple) -> tuple:
-            dq, dk, dv, d_slopes = gradients
-            k_start = index * block_k
-            keys, values = (_block(x, k_start, block_k) for x in (k, v))
-            weights = jnp.exp(_scores(queries, keys, mask, scale, q_start, k_start) - normalizers)
-            d_scores = weights * (_product("bhqgd,bhkd->bhqgk", d_rows, values) - deltas)
-            if d_slopes is not None:
-                distance = mask.distance(*_positions(queries, keys, q_start, k_start)).astype(dtype)
-                d_slopes -= jnp.sum(d_scores * distance, (2, 4)).reshape(d_slopes.shape).astype(d_slopes.dtype)
-            return (
-                dq + _product("bhqgk,bhkd->bhqgd", d_scores, keys),
-                _add_to_block(dk, k_start, _product("bhqgk,bhqgd->bhkd", d_scores, queries)),
-                _add_to_block(dv, k_start, _product("bhqgk,bhqgd->bhkd", weights, d_rows)),
-                d_slopes,
-            )
+        def fold_keys(k_index: jax.Array, sums: tuple) -> tuple:
+            qkv = queries, _block(k, k_index, blocks.keys), _block(v, k_index, blocks.keys)
+            weights = jnp.exp(_scores(*qkv[:2], mask, blocks, q_index, k_index) - normalizers)
+            dq, dk, dv, d_slopes = _block_gradients(weights, qkv, outs, d_rows, mask, blocks, q_index, k_index)
+            d_slopes = jax.tree.map(jnp.add, sums[3], d_slopes)
+            return sums[0] + dq, add_to_block(sums[1], k_index, dk), add_to_block(sums[2], k_index, dv), d_slopes
 
-        dq, *rest = lax.fori_loop(start, stop, fold_keys, (jnp.zeros_like(queries, dtype), *shared))
-        return tuple(rest), (scale * dq).astype(q.dtype)
+        dq, *rest = lax.fori_loop(start, stop, fold_keys, (jnp.zeros_like(queries, log_normalizer.dtype), *shared))
+        return tuple(rest), dq.astype(q.dtype)
 
-    zeros = jnp.zeros_like(k, dtype), jnp.zeros_like(v, dtype), jax.tree.map(jnp.zeros_like, mask.slopes)
-    (dk, dv, d_slopes), dq = lax.scan(fold_queries, zeros, _visits(mask))
-    d_mask = dataclasses.replace(mask, row_ids=None, column_ids=None, slopes=d_slopes)
-    return _join(dq), (scale * dk).astype(k.dtype), dv.astype(v.dtype), d_mask
+    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, log_normalizer.dtype), (k, v, mask.slopes))
+    shared, dq = lax.scan(fold_queries, zeros, (*_visits(mask, blocks), q, out, d_out, log_normalizer))
+    return _cotangents((dq, *shared), q.dtype, mask)
 
 
-_fold.defvjp(_forward, _backward)
+def _with_gradient(forward: Any, backward: Any) -> Any:
+    function = jax.custom_vjp(lambda q, k, v, mask, blocks: forward(q, k, v, mask, blocks)[0], nondiff_argnums=(4,))
+    function.defvjp(forward, backward)
+    return function
+
+
+_one_block = _with_gradient(_one_block_forward, _one_block_backward)
+_fold = _with_gradient(_fold_forward, _fold_backward)

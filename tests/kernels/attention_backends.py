@@ -81,7 +81,9 @@ def every_backend(*values, sample=(), id=None, names=("xla", "hopper", "cudnn", 
             marks = [pytest.mark.skip(reason="the GPU interpreter needs jax 0.12.1")]
         elif backend.interpreted and name not in sample and not INTERPRET_ALL:
             marks = [pytest.mark.skip(reason="set INTERPRET_ALL=1 to interpret every case")]
-        elif name == "hopper" and not backend.interpreted and backends.hopper_refusal():
+        elif name == "hopper" and backend.interpreted:
+            marks = [pytest.mark.slow]
+        elif name == "hopper" and backends.hopper_refusal():
             marks = [pytest.mark.skip(reason=backends.hopper_refusal())]
         parameters.append(pytest.param(backend, *values, marks=marks, id=name if id is None else f"{name}-{id}"))
     return parameters

@@ -68,7 +68,7 @@ def test_choice_of_backend(target, x, options, expected):
             assert attention_backend(x, x, x, **options) == "reference"
 
 
-@pytest.mark.parametrize("length", [40, 300])
+@pytest.mark.parametrize("length", [40, 520])
 def test_float64_stays_float64(length):
     with jax.enable_x64():
         *qkv, d_out = random_inputs(1, length, length, 2, 1, 8, np.float64)

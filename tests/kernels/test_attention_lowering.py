@@ -28,13 +28,14 @@ def lowered(target, shape, documents=False, **options):
         return traced.lower(lowering_platforms=({"hopper": "cuda", "tpu": "tpu"}[target],)).as_text()
 
 
+@pytest.mark.slow
 @needs_mosaic
 @pytest.mark.parametrize(
     ("shape", "options", "kernels"),
     [
         ((4, 4096, 32, 8, 128), {"causal": True}, ["forward", "dkv"]),
         ((16, 197, 12, 12, 64), {}, ["forward", "dq", "dkv"]),
-        ((8, 1025, 4, 1, 256), {"documents": True, "window": 99, "alibi_slopes": np.ones(4)}, ["forward", "dq", "dkv"]),
+        ((8, 1025, 4, 1, 248), {"documents": True, "window": 99, "alibi_slopes": np.ones(4)}, ["forward", "dq", "dkv"]),
     ],
 )
 def test_hopper(shape, options, kernels):

@@ -31,7 +31,7 @@ def assert_close(actual, expected, tolerance):
 
 @pytest.mark.parametrize("backend", every_backend(sample=["tpu"]))
 def test_vmap_of_grad_over_queries_alone(backend):
-    q, k, v, d_out = random_inputs(1, 260, 260, 2, 1, 32, backend.dtype)
+    q, k, v, d_out = random_inputs(1, 520, 520, 2, 1, 32, backend.dtype)
     queries = jnp.stack([q, d_out])
     gradients = jax.grad(lambda *qkv: jnp.sum(backend.attention(*qkv, causal=True) * d_out), (0, 1, 2))
     with backend.active():
@@ -40,9 +40,11 @@ def test_vmap_of_grad_over_queries_alone(backend):
         assert_close([x[index] for x in mapped], oracle(one, k, v, d_out, causal=True)[1:], backend.tolerance)
 
 
-@pytest.mark.parametrize("backend", every_backend(sample=["tpu"]))
-def test_learnt_slopes_get_their_gradient(backend):
-    q, k, v, d_out = random_inputs(2, 300, 300, 2, 1, 16, backend.dtype)
+@pytest.mark.parametrize(
+    ("backend", "length"), every_backend(520, sample=["tpu"]) + every_backend(60, id="short", names=["xla"])
+)
+def test_learnt_slopes_get_their_gradient(backend, length):
+    q, k, v, d_out = random_inputs(2, length, length, 2, 1, 16, backend.dtype)
     slopes, step = np.float32([0.25, 0.03125]), np.float32(2**-14)
     loss = lambda slopes: jnp.sum(backend.attention(q, k, v, alibi_slopes=slopes) * d_out, dtype=jnp.float32)  # noqa: E731
     with backend.active():
@@ -56,7 +58,7 @@ def test_learnt_slopes_get_their_gradient(backend):
 def test_checkpoint(backend):
     if backend.interpreted:
         pytest.skip("the interpreter's callbacks cannot be rematerialised")
-    inputs = random_inputs(2, 300, 300, 2, 1, 64, backend.dtype)
+    inputs = random_inputs(2, 520, 520, 2, 1, 64, backend.dtype)
     actual = with_gradients(jax.checkpoint(functools.partial(backend.attention, causal=True)))(*inputs)
     assert_close(actual, oracle(*inputs, causal=True), backend.tolerance)
 
@@ -96,8 +98,8 @@ def through_fold(q, k, v, segment_ids):
 
 def sharded_inputs(axis_type, key_heads):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu"))
-    inputs = random_inputs(2, 260, 260, 4, key_heads, 16, jnp.float32)
-    ids = random_ids(np.random.default_rng(0), 2, 260, "sorted")
+    inputs = random_inputs(2, 520, 520, 4, key_heads, 16, jnp.float32)
+    ids = random_ids(np.random.default_rng(0), 2, 520, "sorted")
     specs = [jax.P("data", None, "model" if x.shape[2] > 1 else None) for x in inputs] + [jax.P("data")]
     placed = [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip((*inputs, ids), specs, strict=True)]
     return mesh, specs, placed, oracle(*inputs, causal=True, segment_ids=ids)

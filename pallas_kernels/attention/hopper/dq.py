@@ -1,5 +1,6 @@
 """The first kernel of the two-pass backward: each job holds a block of queries and sums their gradient."""
 
+import functools
 import math
 
 import jax
@@ -46,7 +47,8 @@ def query_gradient(
         queries, d_rows, outs = (
             x.chunks(held, rows.within_block) for x in (refs.q_tiles, refs.d_out_tiles, refs.out_tiles)
         )
-        shift = -sum((_read(out) * _read(d_row)).sum(1) for out, d_row in zip(outs, d_rows, strict=True))
+        products = (_read(out) * _read(d_row) for out, d_row in zip(outs, d_rows, strict=True))
+        shift = -functools.reduce(jnp.add, (product.sum(1) for product in products))
 
         @pl.loop(0, job.steps)
         def _(index: jax.Array) -> None:

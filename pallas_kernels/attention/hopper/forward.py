@@ -61,7 +61,7 @@ def fold(
             return new_maximum, mass * per_row(decay, mass.shape) + hopper.combine_strips(jnp.add, weights, 8)
 
         # A finite maximum keeps a row with nothing visible at zero mass, and away from NaN.
-        lowest = hopper.full((ROWS, 8), jnp.finfo(jnp.float32).min).max(1)
+        lowest = hopper.full((ROWS, 8), float(jnp.finfo(jnp.float32).min)).max(1)
         maximum, mass = lax.fori_loop(0, job.steps, fold, (lowest, hopper.full((ROWS, 8), 0)))
         refs.q_ring.release(job.turn)
         mass = jnp.maximum(mass.sum(1), 1e-30)

@@ -135,7 +135,10 @@ class Kernel:
             lax.cond(consumer_index() == consumers, producer, consumer)
 
         # Four slots for announcements, and one for the ticket.
-        mail = {"mailbox": plgpu.SMEM((5, consumers, 12), jnp.int32), "mail_ring": Ring.allocate(4, 1, consumers)}
+        mail: dict[str, Any] = {
+            "mailbox": plgpu.SMEM((5, consumers, 12), jnp.int32),
+            "mail_ring": Ring.allocate(4, 1, consumers),
+        }
         kernel = plgpu.kernel(
             body,
             out_type=tuple(outputs.values()),

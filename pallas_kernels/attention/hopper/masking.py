@@ -70,13 +70,13 @@ class Rows:
 
             return lax.cond(crossed, apply, lambda: scores)
 
-        if mask.before is not None:
-            scores = cut(own + ROWS - 1 > mask.before, lambda: self._ahead(block) + mask.before, jnp.greater_equal)
+        if (before := mask.before) is not None:
+            scores = cut(own + ROWS - 1 > before, lambda: self._ahead(block) + before, jnp.greater_equal)
 
         # Each edge on the right: whether it crosses this block, and how far the first strip lies past it.
         edges: list[tuple[jax.Array, Callable[[], jax.Array]]] = []
-        if mask.after is not None:
-            edges.append((own + mask.after < columns - 1, lambda: self._ahead(block) - mask.after))
+        if (after := mask.after) is not None:
+            edges.append((own + after < columns - 1, lambda: self._ahead(block) - after))
         if self.ids is None and mask.columns % columns and mask.after != 0:
             last = mask.columns - 1 - block * columns
             edges.append((last < columns - 1, lambda: _strip(1) - last))

@@ -1,0 +1,37 @@
+"""Time the XLA fold beside `jax.nn.dot_product_attention`, in float32: `python -m benchmarks.attention_cpu`."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+
+from benchmarks.attention_cases import Case
+from benchmarks.timing import milliseconds
+from pallas_kernels import attention
+
+CASES = [
+    Case(64, 16, 4, 4, 16, "none"),
+    Case(12, 64, 4, 4, 32, "causal"),
+    Case(8, 197, 6, 6, 64, "none"),
+    Case(4, 256, 8, 2, 64, "causal"),
+    Case(4, 300, 4, 4, 64, "none"),
+    Case(2, 512, 4, 4, 64, "none"),
+    Case(2, 512, 4, 4, 64, "causal"),
+    Case(1, 1024, 4, 4, 64, "none"),
+    Case(1, 2048, 4, 4, 64, "causal"),
+]
+
+
+def times(attend: Callable[..., jax.Array], case: Case) -> str:
+    q, k, v, d_out = (jax.random.normal(jax.random.key(i), shape) for i, shape in enumerate(case.shapes()))
+    forward, both = jax.jit(attend), jax.jit(lambda q, k, v, d_out: jax.vjp(attend, q, k, v)[1](d_out))
+    calls = functools.partial(forward, q, k, v), functools.partial(both, q, k, v, d_out)
+    return " / ".join(f"{milliseconds(call, jax.block_until_ready, calls=3):.2f}" for call in calls)
+
+
+if __name__ == "__main__":
+    print("| Shape | Mask | nnjax | `jax.nn` |\n| --- | --- | --- | --- |")
+    for case in CASES:
+        ours = times(functools.partial(attention, causal=case.causal), case)
+        peer = times(functools.partial(jax.nn.dot_product_attention, is_causal=case.causal), case)
+        print(f"| {case} | {ours} | {peer} |", flush=True)
