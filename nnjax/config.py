@@ -9,10 +9,14 @@ from typing import Any, TypeVar
 import pydantic
 import yaml
 
+from nnjax.checkpoint import Preprocessor, Run
 from nnjax.checks import check_choice
 from nnjax.data.config import DataConfig
-from nnjax.data.images.dataset import ImageData, Track
+from nnjax.data.images import ImageData, Preprocessing
+from nnjax.data.progress import Track, untracked
 from nnjax.data.text import TextData, read_text
+from nnjax.data.text.cache import digest_of
+from nnjax.data.tokenizer import SubwordTokenizer
 from nnjax.models import CONFIGS, GPTConfig, ModelConfig
 from nnjax.training.loop import TrainConfig
 from nnjax.training.optimizer import OptimizerConfig, foreign_options
@@ -22,6 +26,12 @@ T = TypeVar("T")
 _PACKAGE = Path(__file__).parent
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
 """The shipped recipes: inside an installed package, or beside it in a checkout."""
+
+_MAY_CHANGE = {
+    "data": {"path", "dataset", "validation_path"},  # The fingerprint tells whether the data is the same.
+    "train": {"accumulate", "fsdp", "log_every", "eval_every", "save_every", "tensorboard"},
+}
+"""The settings in which a recipe may differ from the run that it resumes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,16 +59,59 @@ class Recipe:
             )
         return config
 
-    def load_data(self, track: Track = iter) -> TextData | ImageData:
+    def load_data(self, track: Track = untracked, stored: Preprocessor | None = None) -> TextData | ImageData:
+        """A run that resumes gives its `stored` preprocessor, so that no tokenizer is trained or fetched again."""
         config = self.model_config()
         if isinstance(config, GPTConfig):
-            return TextData.load(self.data, config.seq_len)
-        return ImageData.load(self.data, config.image_shape, track)
+            return TextData.load(
+                self.data, config.seq_len, track, stored if isinstance(stored, SubwordTokenizer) else None
+            )
+        return ImageData.load(
+            self.data, config.image_shape, track, stored if isinstance(stored, Preprocessing) else None
+        )
+
+    @property
+    def settings(self) -> dict[str, dict[str, Any]]:
+        """All but the model's."""
+        return {section: dataclasses.asdict(getattr(self, section)) for section in ("data", "optimizer", "train")}
+
+    @property
+    def digest(self) -> str:
+        """The same for recipes that name the same data and resume the same run."""
+        return digest_of([self._binding(self.model_config()), dataclasses.asdict(self.data)])
+
+    def check_fits(self, run: Run, data: TextData | ImageData | None = None) -> None:
+        """Raise unless this recipe continues `run`. Without `data`, the run is trusted for what the data decides."""
+        stored, (model, _) = run.stored(), run.description()
+        if not self.settings.keys() <= stored.keys():
+            raise FileExistsError(
+                f"{run.folder} already exists, and holds no settings to resume. Choose another --out."
+            )
+        if data is not None and data.fingerprint != stored.get("data_fingerprint"):
+            raise FileExistsError(f"{run.folder} already exists, and was trained on other data. Choose another --out.")
+        outputs = getattr(model, self.outputs_key, 1) if data is None else data.num_outputs
+        stated = self.model.get(self.outputs_key) is not None
+        ours = self._binding(self.model_config(1 if stated else outputs))
+        theirs = _recipe({"kind": model.kind}, stored)._binding(model)
+        if changed := [key for key in ours if key in theirs and ours[key] != theirs[key]]:
+            lines = [f"  {key}: {theirs[key]} in the run, {ours[key]} now" for key in changed]
+            heading = f"{run.folder} already exists, with other settings. Give its own to resume it, or another --out."
+            raise FileExistsError("\n".join([heading, *lines]))
+
+    def _binding(self, model: ModelConfig) -> dict[str, Any]:
+        return {
+            f"{section}.{key}": value
+            for section, settings in self._sections(model).items()
+            for key, value in settings.items()
+            if key not in _MAY_CHANGE.get(section, ())
+        }
+
+    def _sections(self, model: ModelConfig) -> dict[str, dict[str, Any]]:
+        return {"model": {"kind": model.kind, **dataclasses.asdict(model)}, **self.settings}
 
     def to_yaml(self, model: ModelConfig) -> str:
         """Every setting, defaults included."""
-        sections = dataclasses.asdict(self) | {"model": {"kind": model.kind, **dataclasses.asdict(model)}}
-        return yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
+        return yaml.safe_dump(self._sections(model), sort_keys=False, allow_unicode=True)
 
 
 def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
@@ -75,14 +128,18 @@ def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
         raise ValueError(f"There is no section {unknown[0]!r}. {_suggest(unknown[0], names)}")
     model = {"kind": "gpt", **sections.get("model", {})}
     check_choice("model.kind", model["kind"], list(CONFIGS))
-    recipe = Recipe(
+    recipe = _recipe(model, sections)
+    recipe.model_config()
+    return recipe
+
+
+def _recipe(model: dict[str, Any], sections: dict[str, Any]) -> Recipe:
+    return Recipe(
         model,
         _validate("data", DataConfig, sections.get("data", {})),
         _validate("optimizer", OptimizerConfig, sections.get("optimizer", {})),
         _validate("train", TrainConfig, sections.get("train", {})),
     )
-    recipe.model_config()
-    return recipe
 
 
 def _parse_override(override: str) -> tuple[tuple[str, str], Any]:

@@ -1,9 +1,12 @@
 """What the terminal shows. Users' text is never read as markup or as escape codes."""
 
+import os
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 from rich import progress
 from rich.console import Console
@@ -18,12 +21,23 @@ def printable(text: str) -> str:
 
 
 def console() -> Console:
-    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+    """Of several hosts, only the first prints."""
+    quiet = bool(os.environ.get("JAX_COORDINATOR_ADDRESS")) and os.environ.get("JAX_PROCESS_ID", "0") != "0"
+    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
 
 
-def track_reading(chunks: range) -> Iterable[int]:
-    terminal = console()
-    return progress.track(chunks, "Reading images", console=terminal, transient=True, disable=not terminal.is_terminal)
+def track_reading(task: str, items: Iterable[tuple[float, Any]]) -> Iterator[Any]:
+    """Yields the items, and shows the share that is done: on a bar in a terminal, and as occasional lines elsewhere."""
+    terminal, shown, last_line = console(), 0.0, time.monotonic()
+    with progress.Progress(console=terminal, transient=True, disable=not terminal.is_terminal) as bar:
+        row = bar.add_task(task, total=1)
+        for done, item in items:
+            if done > shown + 0.001:
+                bar.update(row, completed=(shown := done))
+                if not terminal.is_terminal and time.monotonic() > last_line + _SECONDS_BETWEEN_LINES:
+                    terminal.print(f"{task} {done:.0%}")
+                    last_line = time.monotonic()
+            yield item
 
 
 @contextmanager
@@ -46,6 +60,8 @@ def training_progress(steps: int, per_step: int, unit: str) -> Iterator[Callable
             parts += [f"{rate * per_step:,.0f} {unit}/s", f"{timedelta(seconds=round((steps - step) / rate))} left"]
         bar.update(task, completed=step, description="  ".join(parts))
         results = [f"{name} {value:.4f}" for name, value in metrics.items() if name.startswith("val_")]
+        if "skipped" in metrics:
+            results.append(f"skipped {metrics['skipped']} with a loss or gradient that was not finite")
         if results or (not terminal.is_terminal and seconds >= last_line + _SECONDS_BETWEEN_LINES):
             terminal.print("  ".join(parts + results))
             last_line = seconds

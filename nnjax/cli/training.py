@@ -1,106 +1,138 @@
-"""`nnjax train`: check everything, say what will run, then train."""
+"""`nnjax train`: check everything, say what will run, then train or resume."""
 
-import re
+import logging
 import shlex
-import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax
 import psutil
 from flax import nnx
 
-from nnjax import ops, optim
-from nnjax.checkpoint import Preprocessor, Run
+from nnjax import sharding
+from nnjax.checkpoint import Metrics, Run, describe
 from nnjax.cli.display import console, printable, track_reading, training_progress
+from nnjax.cli.summary import summary
 from nnjax.config import Recipe, load_recipe
 from nnjax.data.images import ImageData
 from nnjax.data.text import TextData
-from nnjax.models import GPTConfig, MLPConfig, Model, ModelConfig, build_model
+from nnjax.models import MLPConfig, Model, build_model
 from nnjax.models.costs import costs, total
-from nnjax.training import Metrics, classification, fit, next_token
+from nnjax.training import classification, fit, next_token
+from nnjax.training.guards import MEMORY_ADVICE, advising_on_memory
 
 
 def run_training(source: str, overrides: list[str], out: Path | None) -> None:
+    sharding.join_hosts()
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs a traceback for each error that it also raises.
     recipe = load_recipe(source, overrides)
-    run = Run(out or Path("runs", f"{Path(source).stem}-{time.strftime('%Y%m%d-%H%M%S')}"))
-    run.check_unused()
-    _check_memory(recipe.model_config(), recipe.train.batch_size)
-    data = recipe.load_data(track_reading)
-    config, train = recipe.model_config(data.num_outputs), recipe.train
-    preprocessor: Preprocessor
-    if isinstance(data, TextData):
-        preprocessor, per_example, unit = data.tokenizer, data.seq_len, "tokens"
-        objective = next_token(train.label_smoothing)
-    else:
-        preprocessor, per_example, unit = data.preprocessing, 1, "images"
-        objective = classification(data.preprocessing.normalize, train.label_smoothing)
-    run.create(config, preprocessor, recipe.to_yaml(config))
+    run = Run(out.expanduser() if out else Path("runs", f"{Path(source).stem}-{recipe.digest[:8]}"))
+    if run.exists():
+        recipe.check_fits(run)
+    if recipe.train.tensorboard and not find_spec("tensorboardX"):
+        raise ValueError("train.tensorboard needs the package tensorboardX. Install nnjax[tensorboard].")
+    layout = sharding.Layout.for_rows(recipe.train.batch_size // recipe.train.accumulate, fsdp=recipe.train.fsdp)
+    _check_memory(recipe, layout)
+    data = recipe.load_data(track_reading, run.description()[1] if run.exists() else None)
+    recipe.model_config(data.num_outputs)
 
-    model = build_model(config, train.seed)
-    for heading, text in _summary(recipe, model, data):
-        console().print(f"{heading:<11}{text}")
-    with training_progress(train.steps, train.batch_size * per_example, unit) as show:
+    with run.locked(), advising_on_memory():
+        sharding.on_first_process(partial(_claim, run, recipe, data))
+        model = _initial_model(recipe, data, run, layout)
+        console().print(summary(recipe, model, data, layout))
+        try:
+            _train(recipe, model, data, run, layout)
+        except (KeyboardInterrupt, SystemExit):
+            saved = max(run.checkpoints.steps(), default=0)
+            console().print(printable(f"Stopped. The same command resumes {run.folder} after step {saved}."))
+            raise
+    usage = "generate {} PROMPT" if isinstance(data, TextData) else "classify {} IMAGE"
+    console().print(printable(f"Saved. Try: nnjax {usage.format(shlex.quote(str(run.folder)))}"))
+
+
+def _claim(run: Run, recipe: Recipe, data: TextData | ImageData) -> None:
+    config = recipe.model_config(data.num_outputs)
+    if run.exists():
+        recipe.check_fits(run, data)
+    else:
+        run.create(**recipe.settings, **describe(config, data.preprocessor), data_fingerprint=data.fingerprint)
+    if not (run.folder / "config.yaml").exists():
+        run.write("config.yaml", recipe.to_yaml(config))
+
+
+def _initial_model(recipe: Recipe, data: TextData | ImageData, run: Run, layout: sharding.Layout) -> Model:
+    build = partial(build_model, recipe.model_config(data.num_outputs), recipe.train.seed)
+    return nnx.eval_shape(build) if run.checkpoints.steps() else layout.create(build)
+
+
+def _train(recipe: Recipe, model: Model, data: TextData | ImageData, run: Run, layout: sharding.Layout) -> None:
+    train = recipe.train
+    if isinstance(data, TextData):
+        objective, per_example, unit = next_token(train.label_smoothing), data.seq_len, "tokens"
+    else:
+        objective, per_example, unit = classification(data.preprocessing.normalize, train.label_smoothing), 1, "images"
+    part = train.batch_size // train.accumulate
+    with (
+        training_progress(train.steps, train.batch_size * per_example, unit) as show,
+        _tensorboard(run, train.tensorboard and jax.process_index() == 0) as record,
+    ):
 
         def report(metrics: Metrics) -> None:
-            run.log(metrics)
-            if "val_loss" in metrics:
-                run.save(model, int(metrics["step"]))
             show(metrics)
+            record(metrics)
 
         fit(
             model,
             recipe.optimizer.build(train.steps),
             objective,
-            partial(data.training_batch, train.batch_size, train.seed),
+            partial(data.training_batch, train.batch_size, train.seed, share=sharding.own_rows(train.batch_size)),
             steps=train.steps,
-            validation=partial(data.validation_batches, train.batch_size),
+            validation=partial(data.validation_batches, part, sharding.own_rows(part)),
             eval_every=train.eval_every,
             log_every=train.log_every,
+            save_every=train.save_every,
+            accumulate=train.accumulate,
             seed=train.seed,
+            layout=layout,
+            out=run,
             report=report,
         )
-    usage = "generate {} PROMPT" if isinstance(data, TextData) else "classify {} IMAGE"
-    console().print(printable(f"Saved. Try: nnjax {usage.format(shlex.quote(str(run.folder)))}"))
 
 
-def _check_memory(config: ModelConfig, batch_size: int) -> None:
-    """Refuse sizes for which even the weights, their gradients and the products' outputs exceed the device."""
-    device = jax.local_devices()[0]
+@contextmanager
+def _tensorboard(run: Run, wanted: bool) -> Iterator[Callable[[Metrics], None]]:
+    if not wanted:
+        yield lambda metrics: None
+        return
+    from tensorboardX import SummaryWriter
+
+    # TensorBoard then hides what a killed run logged after its last checkpoint.
+    purge_step = max(run.checkpoints.steps(), default=0) + 1
+    with SummaryWriter(str(run.folder / "tensorboard"), purge_step=purge_step) as writer:
+
+        def record(metrics: Metrics) -> None:
+            for name in metrics.keys() - {"step", "seconds"}:
+                writer.add_scalar(name, metrics[name], int(metrics["step"]))
+
+        yield record
+
+
+def _check_memory(recipe: Recipe, layout: sharding.Layout) -> None:
+    """Refuse sizes for which even the weights, their gradients and the products' outputs exceed a device."""
+    config, train, device, count = recipe.model_config(), recipe.train, jax.local_devices()[0], len(layout.devices)
     available = (device.memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
     parameters = total(costs(config)).parameters
     if isinstance(config, MLPConfig):
         activations = sum(config.widths)
     else:
         activations = config.seq_len * config.num_layers * (4 * config.d_model + config.d_ff)
-    needed = 8 * parameters + batch_size * activations * config.compute_dtype().itemsize
+    activations *= train.batch_size // train.accumulate // count
+    needed = 8 * parameters // (count if train.fsdp else 1) + activations * config.compute_dtype().itemsize
     if needed > available:
         raise MemoryError(
-            f"{parameters:,} parameters with train.batch_size={batch_size} need over {needed // 2**30:,} GiB, but the "
-            f"{device.platform.upper()} has {available // 2**30:,} GiB. Choose a smaller model or batch."
+            f"{parameters:,} parameters with train.batch_size={train.batch_size} need over {needed // 2**30:,} GiB, "
+            f"but the {device.platform.upper()} has {available // 2**30:,} GiB. {MEMORY_ADVICE}"
         )
-
-
-def _summary(recipe: Recipe, model: Model, data: TextData | ImageData) -> list[tuple[str, str]]:
-    config, device = model.config, jax.local_devices()[0]
-    dtype = config.compute_dtype()
-    lines = [
-        ("device", f"{device.device_kind}, computing in {dtype}"),
-        ("data", str(data)),
-        ("model", f"{type(model).__name__} with {total(costs(config)).parameters:,} parameters"),
-    ]
-    if not isinstance(config, MLPConfig):
-        q, k = (
-            jax.ShapeDtypeStruct((recipe.train.batch_size, config.seq_len, heads, config.head_width), dtype)
-            for heads in (config.num_heads, config.num_kv_heads or config.num_heads)
-        )
-        slopes = ops.alibi_slopes(config.num_heads) if config.positions == "alibi" else None
-        backend = ops.attention_backend(q, k, k, causal=isinstance(config, GPTConfig), alibi_slopes=slopes)
-        lines.append(("attention", backend))
-    groups = optim.parameter_groups(nnx.state(model, nnx.Param), recipe.optimizer.name)
-    return lines + [(rule, _abbreviate(names)) for rule, names in groups.items()]
-
-
-def _abbreviate(names: list[str]) -> str:
-    """Parameter names with one line for those that repeat in every block."""
-    return ", ".join(dict.fromkeys(re.sub(r"/\d+/", "/*/", name) for name in names)) or "nothing"

@@ -9,10 +9,21 @@ import numpy as np
 IGNORED = -100
 """The target of padding, which the loss leaves out."""
 
+WHOLE = slice(None)
+"""The share of each batch's rows that a lone process reads."""
+
 
 class Batch(NamedTuple):
     inputs: np.ndarray
     targets: np.ndarray
+
+
+class PackedBatch(NamedTuple):
+    """Rows that hold several documents, each with a segment id of its own."""
+
+    inputs: np.ndarray
+    targets: np.ndarray
+    segment_ids: np.ndarray
 
 
 def shuffled(count: int, batch_size: int, seed: int, step: int) -> tuple[np.ndarray, np.ndarray]:
@@ -27,7 +38,7 @@ def _order(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(count)
 
 
-def in_order(count: int, batch_size: int) -> Iterator[np.ndarray]:
+def in_order(count: int, batch_size: int, share: slice = WHOLE) -> Iterator[np.ndarray]:
     """All examples in batches of one size, so that nothing compiles twice. Numbers from `count` up are padding."""
-    batch_size = min(batch_size, count)
-    return (start + np.arange(batch_size) for start in range(0, count, batch_size))
+    batch_size = min(batch_size, count) if share == WHOLE else batch_size
+    return (start + np.arange(batch_size)[share] for start in range(0, count, batch_size))

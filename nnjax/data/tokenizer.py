@@ -115,6 +115,8 @@ class SubwordTokenizer:
     chat_template: str | None = None
     special_tokens: dict[str, str] | None = None
     """Those that a chat template may name, such as {"bos_token": "<s>"}."""
+    stop_tokens: Sequence[int] = ()
+    """Other ids at which generation ends, such as a chat's end of turn."""
 
     @classmethod
     def from_json(cls, definition: str, end_token: int | None = None, **options: Any) -> Self:
@@ -157,7 +159,9 @@ class SubwordTokenizer:
         return self.backend.decode(_checked(tokens, self))
 
     def to_dict(self) -> dict[str, Any]:
-        options = {name: getattr(self, name) for name in ("end_token", "chat_template", "special_tokens")}
+        options = {
+            name: getattr(self, name) for name in ("end_token", "chat_template", "special_tokens", "stop_tokens")
+        }
         return {"kind": "subwords", **options, "definition": json.loads(self.backend.to_str())}
 
     @cached_property

@@ -14,12 +14,15 @@ Objective = Callable[[Any, Any, jax.Array | None], dict[str, Total]]
 
 
 def next_token(label_smoothing: float = 0.0) -> Objective:
-    """A language model's cross-entropy on a batch of (tokens, targets). Targets are smoothed in training only."""
+    """A language model's cross-entropy on (tokens, targets) or (tokens, targets, segment ids).
+
+    Targets are smoothed in training only.
+    """
 
     def objective(model: Any, batch: Any, key: jax.Array | None) -> dict[str, Total]:
-        tokens, targets = batch
-        smoothing = 0.0 if key is None else label_smoothing
-        return {"loss": cross_entropy_total(model(tokens, key=key), targets, IGNORED, smoothing)}
+        tokens, targets, *packing = batch
+        logits = model(tokens, key=key, segment_ids=packing[0]) if packing else model(tokens, key=key)
+        return {"loss": cross_entropy_total(logits, targets, IGNORED, 0.0 if key is None else label_smoothing)}
 
     return objective
 

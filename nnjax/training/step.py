@@ -5,10 +5,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 from flax import nnx
 
 from nnjax.losses import Total
+from nnjax.ops import widen
+from nnjax.sharding import Layout
 from nnjax.training.objectives import Objective
 
 
@@ -18,32 +21,89 @@ class Weights(NamedTuple):
     """The variables that are not trained, such as BatchNorm's statistics."""
 
 
+class State(NamedTuple):
+    weights: Weights
+    optimizer: optax.OptState
+
+
+class Outcome(NamedTuple):
+    loss: Total
+    applied: jax.Array
+    """False if the loss or a gradient was not finite, in which case the state is unchanged."""
+
+
 def split(model: nnx.Module) -> tuple[nnx.GraphDef, Weights]:
     params, others = nnx.state(model, nnx.Param, ...)
     return nnx.graphdef(model), Weights(nnx.to_pure_dict(params), nnx.to_pure_dict(others))
 
 
 def make_train_step(
-    graph: nnx.GraphDef, optimizer: optax.GradientTransformation, objective: Objective, seed: int
-) -> Callable[[Weights, optax.OptState, Any, int], tuple[Weights, optax.OptState, Total]]:
-    """One update, which reuses the memory of the weights and the optimizer's state."""
+    graph: nnx.GraphDef,
+    optimizer: optax.GradientTransformation,
+    objective: Objective,
+    layout: Layout,
+    *,
+    seed: int = 0,
+    accumulate: int = 1,
+) -> Callable[[State, Any, int], tuple[State, Outcome]]:
+    """One update, which reuses the memory of the state."""
 
-    def mean_loss(params: Any, others: Any, batch: Any, key: jax.Array) -> tuple[jax.Array, tuple[Total, Any]]:
-        model = nnx.merge(graph, params, others)
-        loss = objective(model, batch, key)["loss"]
-        return loss.mean, (loss, split(model)[1].others)
+    def gradient(
+        of: Callable[[Total], jax.Array], weights: Weights, batch: Any, key: jax.Array
+    ) -> tuple[Any, Total, Any]:
+        def score(params: Any) -> tuple[jax.Array, tuple[Total, Any]]:
+            model = nnx.merge(graph, params, weights.others)
+            loss = objective(model, batch, key)["loss"]
+            return of(loss), (loss, split(model)[1].others)
 
-    @partial(jax.jit, donate_argnums=(0, 1))
-    def train_step(
-        weights: Weights, state: optax.OptState, batch: Any, step: int
-    ) -> tuple[Weights, optax.OptState, Total]:
-        key = jax.random.fold_in(jax.random.key(seed), step)
-        gradients, (loss, others) = jax.grad(mean_loss, has_aux=True)(*weights, batch, key)
-        updates, state = optimizer.update(gradients, state, weights.params)
-        return Weights(optax.apply_updates(weights.params, updates), others), state, loss
+        gradients, (loss, others) = jax.grad(score, has_aux=True)(layout.gathered(weights.params))
+        return layout.scattered(gradients), loss, others
+
+    def accumulated(weights: Weights, batch: Any, key: jax.Array) -> tuple[Any, Total, Any]:
+        """Sums are added and divided once, so every token weighs the same."""
+
+        def add(carry: tuple[Any, Any], index: jax.Array) -> tuple[tuple[Any, Any], Total]:
+            sums, others = carry
+            part = jax.tree.map(partial(_part, index, accumulate), batch)
+            gradients, loss, others = gradient(
+                lambda loss: loss.sum, Weights(weights.params, others), part, jax.random.fold_in(key, index)
+            )
+            return (jax.tree.map(jnp.add, sums, gradients), others), loss
+
+        zeros = jax.tree.map(lambda p: jnp.zeros_like(p, jnp.promote_types(p.dtype, jnp.float32)), weights.params)
+        (sums, others), losses = jax.lax.scan(add, (layout.scattered(zeros), weights.others), jnp.arange(accumulate))
+        loss = jax.tree.map(jnp.sum, losses)
+        count = jnp.maximum(loss.count, 1)
+        return jax.tree.map(lambda total, p: (total / count).astype(p.dtype), sums, weights.params), loss, others
+
+    @partial(jax.jit, donate_argnums=0)
+    def train_step(state: State, batch: Any, step: int) -> tuple[State, Outcome]:
+        differentiate = accumulated if accumulate > 1 else partial(gradient, lambda loss: loss.mean)
+        gradients, loss, others = differentiate(state.weights, batch, jax.random.fold_in(jax.random.key(seed), step))
+        updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.weights.params)
+        updated = State(Weights(optax.apply_updates(state.weights.params, updates), others), optimizer_state)
+        finite = jnp.isfinite(loss.sum) & has_finite_norm(gradients)
+        return layout.scattered(jax.tree.map(partial(jnp.where, finite), updated, state)), Outcome(loss, finite)
 
     return train_step
 
 
-def make_eval_step(graph: nnx.GraphDef, objective: Objective) -> Callable[[Weights, Any], dict[str, Total]]:
-    return jax.jit(lambda weights, batch: objective(nnx.merge(graph, *weights), batch, None))
+def make_eval_step(
+    graph: nnx.GraphDef, objective: Objective, layout: Layout
+) -> Callable[[Weights, Any], dict[str, Total]]:
+    return jax.jit(lambda weights, batch: objective(nnx.merge(graph, *layout.gathered(weights)), batch, None))
+
+
+def has_finite_norm(tree: Any) -> jax.Array:
+    """Also false where squares overflow, as they would in Adam. Clipping needs the same sum, so it is taken once."""
+    leaves = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
+    return jnp.isfinite(optax.tree.norm(list(map(widen, leaves))))
+
+
+def _part(index: jax.Array, parts: int, array: jax.Array) -> jax.Array:
+    """Every `parts`-th row from `index` on, so that each device keeps the rows that it has."""
+    if not array.ndim:
+        return array
+    if len(array) % parts:
+        raise ValueError(f"A batch of {len(array)} does not split into accumulate={parts} parts. Choose a divisor.")
+    return jax.lax.dynamic_index_in_dim(array.reshape(-1, parts, *array.shape[1:]), index, 1, keepdims=False)

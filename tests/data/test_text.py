@@ -12,6 +12,7 @@ from nnjax.data.batches import IGNORED, shuffled
 from nnjax.data.config import DataConfig
 from nnjax.data.datasets import download
 from nnjax.data.text import TextData
+from nnjax.data.text.cache import Tokens
 from nnjax.data.tokenizer import CharTokenizer
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -47,17 +48,17 @@ def test_each_epoch_visits_every_example_once(count, batch_size, seed):
 @quick
 @given(st.integers(2, 60), st.integers(1, 9), st.integers(1, 5))
 def test_windows_stay_inside_the_text_and_validation_scores_all_of_it(length, seq_len, batch_size):
-    data = TextData(CharTokenizer("a"), np.arange(length + seq_len - 1), np.arange(length), seq_len)
+    data = TextData(CharTokenizer("a"), Tokens(np.arange(length + seq_len - 1)), Tokens(np.arange(length)), seq_len)
     inputs, targets = np.concatenate(list(data.validation_batches(batch_size)), axis=1)
     np.testing.assert_array_equal(targets[targets != IGNORED], np.arange(1, length))
     np.testing.assert_array_equal(inputs[targets != IGNORED], np.arange(length - 1))
     inputs, targets = data.training_batch(200, seed=0, step=3)
     np.testing.assert_array_equal(targets, inputs + 1)
-    assert set(targets.ravel()) == set(data.training[1:])
+    assert set(targets.ravel()) == set(data.training.ids[1:])
 
 
 def test_a_batch_depends_on_the_seed_and_the_step_alone():
-    data = TextData(CharTokenizer("a"), np.arange(999), np.arange(9), 4)
+    data = TextData(CharTokenizer("a"), Tokens(np.arange(999)), Tokens(np.arange(9)), 4)
     batches = [
         data.training_batch(8, seed, step).inputs.tobytes() for seed, step in [(0, 10**6), (0, 1), (1, 1), (0, 10**6)]
     ]
@@ -68,14 +69,14 @@ def test_a_batch_depends_on_the_seed_and_the_step_alone():
 def test_the_end_is_held_out_and_windows_text_reads_the_same(tmp_path):
     text = "naïve 文字\n" * 9 + "the end.\n"
     data = load(tmp_path, text.replace("\n", "\r\n").encode("utf-8-sig"))
-    assert data.tokenizer.decode(data.training) == text[:81]
-    assert data.tokenizer.decode(data.validation) == "the end.\n"
+    assert data.tokenizer.decode(data.training.ids) == text[:81]
+    assert data.tokenizer.decode(data.validation.ids) == "the end.\n"
 
 
 def test_a_validation_file_may_add_characters(tmp_path):
     (other := tmp_path / "other.txt").write_text("xyz")
     data = load(tmp_path, b"abcabc", validation_path=str(other))
-    assert [data.tokenizer.decode(split) for split in (data.training, data.validation)] == ["abcabc", "xyz"]
+    assert [data.tokenizer.decode(split.ids) for split in (data.training, data.validation)] == ["abcabc", "xyz"]
 
 
 def test_download_verifies_the_checksum_and_then_works_offline(tmp_path):

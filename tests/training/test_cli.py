@@ -49,7 +49,7 @@ def test_training_says_what_runs_and_logs_it(text_run):
     metrics = metrics_of(run)
     assert [(line["step"], "val_loss" in line) for line in metrics] == [(s, s % 20 == 0) for s in (1, 10, 20, 30, 40)]
     assert metrics[-1]["loss"] < 0.1 < 2 < metrics[0]["loss"]
-    assert [path.name for path in (run / "checkpoints").iterdir()] == ["40"]
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["20", "40"]
 
 
 def test_the_saved_model_has_the_logged_loss_on_the_whole_held_out_text(text_run):
@@ -100,14 +100,17 @@ def test_images_train_and_classify(tmp_path):
         ("demo train.stpes=3", "Did you mean train.steps?"),
         ("demo model.d_model=-4", "d_model is -4"),
         ("demo model.vocab_size=10", "model.vocab_size is 10, but the data needs"),
-        ("demo model.num_layers=1000000000", "Choose a smaller model or batch"),
-        ("demo train.batch_size=1000000000", "Choose a smaller model or batch"),
+        ("demo model.num_layers=1000000000", "choose a smaller model or batch"),
+        ("demo train.batch_size=1000000000", "choose a smaller model or batch"),
         ("demo data.flip=true", "are for images"),
         ("demo data.path=missing.txt", "'missing.txt', which does not exist"),
         ("demo data.path=empty.txt", "empty.txt is empty"),
         ("demo data.path=short.txt", "short.txt is too short"),
         ("demo data.path=latin.txt", "latin.txt is not UTF-8 text"),
-        ("demo data.path=.", "is a folder"),
+        ("demo data.path=.", "latin.txt is not UTF-8 text"),
+        ("demo data.path=*.jsonl", "'*.jsonl', which does not exist"),
+        ("demo data.tokenizer=bpe", "Give both, as with data.vocab_size=4096"),
+        ("demo train.accumulate=3", "must divide batch_size, 16"),
         ("mnist-vit data.path=short.txt", "is no .npz file"),
         ("mnist-vit data.path=.", "has no images in folders"),
         ("vit-b16", "Give your copy, or other images, as data.path"),

@@ -52,10 +52,11 @@ def test_each_step_and_seed_has_its_own_key():
 
 def test_a_model_is_usable_after_its_training_fails():
     model, reported = Scalar(), []
-    with pytest.raises(FloatingPointError, match="step 2"):
-        fit(model, optax.sgd(0.5), squared_error, lambda step: np.array([1e30**step]), steps=2, report=reported.append)
-    assert [metrics["step"] for metrics in reported] == [1]
-    assert model.weight[...] > 0
+    batches = [np.array([1.0])] + [np.array([1e30])] * 29
+    with pytest.raises(FloatingPointError, match=r"diverged by step 20: .* not finite 10 times in a row"):
+        fit(model, optax.sgd(0.5), squared_error, batches.__getitem__, steps=30, report=reported.append)
+    assert [(metrics["step"], metrics.get("skipped")) for metrics in reported] == [(1, None), (10, 9)]
+    assert model.weight[...] == 1
 
 
 def test_batch_norm_statistics_are_tracked_and_not_trained():

@@ -1,29 +1,29 @@
 """Labelled images as batches for a classifier."""
 
+import dataclasses
+import hashlib
 import math
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import numpy as np
 
-from nnjax.data.batches import IGNORED, Batch, in_order, shuffled
+from nnjax.data.batches import IGNORED, WHOLE, Batch, in_order, shuffled
 from nnjax.data.config import DataConfig
 from nnjax.data.datasets import cache_folder
 from nnjax.data.images.preprocessing import Preprocessing, Shape, load_pixels
 from nnjax.data.images.readers import Labelled, read_images
-
-Track = Callable[[range], Iterable[int]]
-"""Wraps a long loop, to show its progress."""
+from nnjax.data.progress import Track, untracked
 
 _CHUNK = 64
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class ImageData:
     """Batches of bytes, for `preprocessing.normalize`, with class numbers as targets."""
 
@@ -33,8 +33,15 @@ class ImageData:
     config: DataConfig
 
     @classmethod
-    def load(cls, config: DataConfig, shape: Shape, track: Track = iter) -> Self:
-        """Without validation images, a fixed random share of each class is held out."""
+    def load(
+        cls, config: DataConfig, shape: Shape, track: Track = untracked, given: Preprocessing | None = None
+    ) -> Self:
+        """Without validation images, a fixed random share of each class is held out.
+
+        A pretrained model's preprocessing may be `given`: all of it is kept but the classes.
+        """
+        if config.tokenizer is not None or config.text_key != "text":
+            raise ValueError("data.tokenizer and data.text_key are for text. Leave them out for images.")
         if shape[2] not in (1, 3):
             raise ValueError(f"model.channels is {shape[2]}, but images are read as grey (1) or colour (3).")
         if config.shift >= min(shape[:2]):
@@ -53,11 +60,26 @@ class ImageData:
             raise ValueError(f"The validation images have the classes {unseen[:5]}, which the training images lack.")
 
         numbers = {name: number for number, name in enumerate(classes)}
+        decode = partial(load_pixels, shape=shape) if given is None else given.pixels
         splits = [
-            Batch(_in_shape(images, shape, track), np.array([numbers[name] for name in labels.tolist()], np.int32))
+            Batch(_in_shape(images, shape, decode, track), np.array([numbers[n] for n in labels.tolist()], np.int32))
             for images, labels in (training, validation)
         ]
-        return cls(Preprocessing(shape, *_moments(splits[0].inputs), tuple(classes)), splits[0], splits[1], config)
+        preprocessing = given or Preprocessing(shape, *_moments(splits[0].inputs), tuple(classes))
+        return cls(dataclasses.replace(preprocessing, classes=tuple(classes)), splits[0], splits[1], config)
+
+    @property
+    def fingerprint(self) -> str:
+        """Tells this data from other data, by all labels and up to 1,000 evenly spaced images of each split."""
+        digest = hashlib.sha256(repr(self.preprocessing.classes).encode())
+        for images, labels in self.training, self.validation:
+            for array in labels, *images[:: math.ceil(len(images) / 1000)]:
+                digest.update(array.tobytes())
+        return digest.hexdigest()
+
+    @property
+    def preprocessor(self) -> Preprocessing:
+        return self.preprocessing
 
     @property
     def num_outputs(self) -> int:
@@ -67,28 +89,34 @@ class ImageData:
         training, validation = len(self.training.targets), len(self.validation.targets)
         return f"{training:,} images for training and {validation:,} for validation, in {self.num_outputs} classes"
 
-    def training_batch(self, batch_size: int, seed: int, step: int) -> Batch:
-        chosen, _ = shuffled(len(self.training.targets), batch_size, seed, step)
-        random = np.random.default_rng([seed, step, 1])
-        images = augment(self.training.inputs[chosen], random, flip=self.config.flip, shift=self.config.shift)
+    def training_batch(self, batch_size: int, seed: int, step: int, share: slice = WHOLE) -> Batch:
+        chosen = shuffled(len(self.training.targets), batch_size, seed, step)[0][share]
+        random, images = np.random.default_rng([seed, step, 1]), self.training.inputs[chosen]
+        images = augment(images, random, flip=self.config.flip, shift=self.config.shift, among=(batch_size, share))
         return Batch(images, self.training.targets[chosen])
 
-    def validation_batches(self, batch_size: int) -> Iterator[Batch]:
+    def validation_batches(self, batch_size: int, share: slice = WHOLE) -> Iterator[Batch]:
         images, labels = self.validation
-        for chosen in in_order(len(labels), batch_size):
+        for chosen in in_order(len(labels), batch_size, share):
             real = np.minimum(chosen, len(labels) - 1)
             yield Batch(images[real], np.where(chosen == real, labels[real], IGNORED))
 
 
-def augment(images: np.ndarray, random: np.random.Generator, *, flip: bool, shift: int) -> np.ndarray:
-    """Move each image by up to `shift` pixels along both axes, filling with black, and mirror half of them."""
-    count, height, width, _ = images.shape
+def augment(
+    images: np.ndarray, random: np.random.Generator, *, flip: bool, shift: int, among: tuple[int, slice] | None = None
+) -> np.ndarray:
+    """Move each image by up to `shift` pixels along both axes, filling with black, and mirror half of them.
+
+    `among` gives the size of a whole batch and the images' share of it, so that they change as they would there.
+    """
+    _, height, width, _ = images.shape
+    count, share = among or (len(images), WHOLE)
     if shift:
         padded = np.pad(images, [(0, 0), (shift, shift), (shift, shift), (0, 0)])
-        corners = random.integers(2 * shift + 1, size=(count, 2)).tolist()
+        corners = random.integers(2 * shift + 1, size=(count, 2))[share].tolist()
         images = np.stack([image[y : y + height, x : x + width] for image, (y, x) in zip(padded, corners, strict=True)])
     if flip:
-        images = np.where(random.random((count, 1, 1, 1)) < 0.5, images[:, :, ::-1], images)
+        images = np.where(random.random((count, 1, 1, 1))[share] < 0.5, images[:, :, ::-1], images)
     return images
 
 
@@ -105,7 +133,7 @@ def _hold_out(data: Labelled, fraction: float) -> tuple[Labelled, Labelled]:
     return Labelled(data.images[~held], data.labels[~held]), Labelled(data.images[held], data.labels[held])
 
 
-def _in_shape(images: np.ndarray, shape: Shape, track: Track) -> np.ndarray:
+def _in_shape(images: np.ndarray, shape: Shape, decode: Callable[..., np.ndarray], track: Track) -> np.ndarray:
     """Decode and resize once, into a temporary file: memory is no limit, and a damaged image shows before training."""
     if images.shape[1:] == shape:
         return np.ascontiguousarray(images)
@@ -116,8 +144,8 @@ def _in_shape(images: np.ndarray, shape: Shape, track: Track) -> np.ndarray:
             f"{free / 1e9:,.1f} GB free. Lower model.image_size, or point XDG_CACHE_HOME at a larger disk."
         )
     with tempfile.TemporaryFile(dir=folder) as file, ThreadPoolExecutor(os.cpu_count()) as pool:
-        for start in track(range(0, len(images), _CHUNK)):
-            for pixels in pool.map(lambda image: load_pixels(image, shape), images[start : start + _CHUNK]):
+        for start in track("Reading images", ((at / len(images), at) for at in range(0, len(images), _CHUNK))):
+            for pixels in pool.map(decode, images[start : start + _CHUNK]):
                 file.write(pixels.tobytes())
         file.flush()
         return np.memmap(file, np.uint8, "r", shape=(len(images), *shape))

@@ -1,0 +1,76 @@
+"""A model in training: its state on the devices, and its way to and from a checkpoint."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import optax
+from flax import nnx
+
+from nnjax.checkpoint import Checkpoints, Metrics
+from nnjax.sharding import Layout
+from nnjax.training.objectives import Objective
+from nnjax.training.step import Outcome, State, Weights, has_finite_norm, make_eval_step, make_train_step, split
+
+
+class Trainer:
+    """Call `start` or `restore` first. Steps use up the model's own arrays, and `update_model` gives it new ones."""
+
+    def __init__(
+        self,
+        model: nnx.Module,
+        optimizer: optax.GradientTransformation,
+        objective: Objective,
+        layout: Layout,
+        *,
+        seed: int,
+        accumulate: int,
+    ) -> None:
+        self._model, self._layout, self._init = model, layout, jax.jit(optimizer.init)
+        graph = nnx.graphdef(model)
+        self._train_step = make_train_step(graph, optimizer, objective, layout, seed=seed, accumulate=accumulate)
+        self._eval_step = make_eval_step(graph, objective, layout)
+
+    def start(self) -> None:
+        weights = self._layout.place(split(self._model)[1])
+        self._state = State(weights, self._layout.compute(self._init, weights.params))
+
+    def restore(self, checkpoints: Checkpoints, step: int) -> None:
+        nnx.update(self._model, checkpoints.restore(step, "model", self._layout.abstract(self._arrays())))
+        weights = split(self._model)[1]
+        like = self._layout.abstract(jax.eval_shape(self._init, weights.params))
+        self._state = State(weights, checkpoints.restore(step, "optimizer", like))
+
+    def step(self, batch: Any, step: int) -> Outcome:
+        self._state, outcome = self._train_step(self._state, self._layout.share_out(batch), step)
+        return outcome
+
+    def evaluate(self, batches: Iterable[Any]) -> Metrics:
+        return _means(self._eval_step, self._state.weights, map(self._layout.share_out, batches))
+
+    def has_finite_weights(self) -> bool:
+        return bool(jax.jit(has_finite_norm)(self._state.weights))
+
+    def update_model(self) -> None:
+        nnx.update(self._model, *self._state.weights)
+
+    def save(self, checkpoints: Checkpoints, step: int, progress: dict[str, Any]) -> None:
+        self.update_model()
+        checkpoints.save(step, {"model": self._arrays(), "optimizer": self._state.optimizer}, progress)
+
+    def _arrays(self) -> dict[Any, Any]:
+        return nnx.to_pure_dict(nnx.state(self._model))
+
+
+def evaluate(model: nnx.Module, objective: Objective, batches: Iterable[Any]) -> Metrics:
+    """The mean of each of the objective's measures over all the batches."""
+    graph, weights = split(model)
+    return _means(make_eval_step(graph, objective, Layout()), weights, batches)
+
+
+def _means(eval_step: Any, weights: Weights, batches: Iterable[Any]) -> Metrics:
+    totals = jax.device_get([eval_step(weights, batch) for batch in batches])
+    return {
+        name: sum(float(each[name].sum) for each in totals) / max(sum(float(each[name].count) for each in totals), 1)
+        for name in next(iter(totals), {})
+    }
