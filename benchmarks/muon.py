@@ -107,7 +107,8 @@ def main() -> None:
         entries = contenders(WORKLOADS[workload])
         with ThreadPoolExecutor() as pool:
             programs = list(pool.map(jax.stages.Lowered.compile, map(Contender.lower, entries.values())))
-        calls = 5 if sum(map(math.prod, WORKLOADS[workload])) > 10**6 else 50
+        size = sum(map(math.prod, WORKLOADS[workload]))
+        calls = (2 if size > 10**5 else 50) if on_cpu else (5 if size > 10**6 else 50)
         times = {
             name: milliseconds(entry.stepper(program), jax.block_until_ready, calls)
             for (name, entry), program in zip(entries.items(), programs, strict=True)
