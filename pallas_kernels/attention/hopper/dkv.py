@@ -14,7 +14,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
 from pallas_kernels.attention.hopper import masking
-from pallas_kernels.attention.hopper.jobs import Job, Kernel, Refs, Tiling, consumer_index
+from pallas_kernels.attention.hopper.jobs import Job, Kernel, Refs, consumer_index
+from pallas_kernels.attention.hopper.tiling import Tiling
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.ranges import block_ranges
 from pallas_kernels.hopper import CHUNK, ROWS, Ring, per_column

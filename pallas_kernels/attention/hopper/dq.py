@@ -11,7 +11,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
 from pallas_kernels.attention.hopper import masking
-from pallas_kernels.attention.hopper.jobs import Job, Kernel, Refs, Tiling, consumer_index
+from pallas_kernels.attention.hopper.jobs import Job, Kernel, Refs, consumer_index
+from pallas_kernels.attention.hopper.tiling import Tiling
 from pallas_kernels.attention.mask import Mask, pad_to_blocks
 from pallas_kernels.attention.ranges import block_ranges
 from pallas_kernels.hopper import ROWS, Ring, per_row

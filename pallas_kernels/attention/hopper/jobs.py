@@ -18,43 +18,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
 from pallas_kernels.attention.hopper.schedule import Schedule
+from pallas_kernels.attention.hopper.tiling import Tiling
 from pallas_kernels.attention.mask import Mask
-from pallas_kernels.hopper import ROWS, Index, Ref, Ring, Tiles
+from pallas_kernels.hopper import Index, Ref, Ring
 
 Refs = SimpleNamespace  # a kernel's inputs, outputs, shared memory and accumulators, by name
 
-
-@dataclasses.dataclass(frozen=True)
-class Tiling:
-    """How one kernel cuts up the scores, for heads padded to `width`."""
-
-    width: int
-    consumers: int
-    block_columns: int
-    stages: int  # blocks of columns in shared memory at once
-    held: int  # blocks of rows in shared memory at once
-
-    @property
-    def block_rows(self) -> int:
-        return self.consumers * ROWS
-
-    @property
-    def chunks(self) -> int:
-        return -(-self.width // hopper.CHUNK)
-
-    def held_tiles(self, dtype: Any) -> Tiles:
-        return Tiles.allocate(self.held, self.block_rows, self.width, dtype)
-
-    def streamed_tiles(self, dtype: Any) -> Tiles:
-        """Products sum over the rows of these tiles, and can only do so 64 at a time."""
-        return Tiles.allocate(self.stages, self.block_columns + -self.block_columns % 64, self.width, dtype)
-
-    def result_tiles(self, dtype: Any, chunks: int) -> Tiles:
-        return Tiles.allocate(self.consumers, ROWS, self.width, dtype, chunks)
-
-    def row_statistics(self, q: jax.Array) -> jax.ShapeDtypeStruct:
-        """One number for each query, `[batch, heads, length in whole blocks]`."""
-        return jax.ShapeDtypeStruct((q.shape[0], q.shape[2], q.shape[1] + -q.shape[1] % self.block_rows), jnp.float32)
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240  # a thread; three warpgroups start with 168 each
 
 
 class Job(NamedTuple):
@@ -119,14 +89,14 @@ class Kernel:
 
             def producer() -> None:
                 if consumers > 1:
-                    plgpu.set_max_registers(24, action="decrease")
+                    plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
                 self._produce_all(Refs(**named), schedule, heads)
                 for ring in rings:
                     ring.close()
 
             def consumer() -> None:
                 if consumers > 1:
-                    plgpu.set_max_registers(240, action="increase")
+                    plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
                 for ring in rings:
                     ring.open()
                 registers = {key: plgpu.ACC(shape, jnp.float32) for key, shape in self.accumulators.items()}
@@ -181,23 +151,13 @@ class Kernel:
             ]
             start = functools.reduce(jnp.minimum, (own[0] for own in ranges))
             stop = functools.reduce(jnp.maximum, (own[1] for own in ranges))
-            next_step = step + (stop - start) * self.repeats
+            row, next_step = block * self.tiling.block_rows, step + (stop - start) * self.repeats
 
             def part(own_start: jax.Array, own_stop: jax.Array, *pure: jax.Array) -> Job:
                 skipped = jnp.where(backwards == 1, stop - own_stop, own_start - start) * self.repeats
                 first = jnp.where(backwards == 1, own_stop - 1, own_start)
                 steps = (own_stop - own_start) * self.repeats
-                return Job(
-                    batch,
-                    head,
-                    block * self.tiling.block_rows,
-                    turn,
-                    step + skipped,
-                    steps,
-                    first,
-                    1 - 2 * backwards,
-                    *pure,
-                )
+                return Job(batch, head, row, turn, step + skipped, steps, first, 1 - 2 * backwards, *pure)
 
             announce(turn, [(*part(*own), next_step) for own in ranges])
             self.produce(refs, part(start, stop, start, stop))
@@ -224,11 +184,11 @@ class Kernel:
 
         def one_job(carry: tuple) -> tuple:
             _, turn, step = carry
-            read = lambda position: refs.mailbox[refs.mail_ring.slot(turn), consumer_index(), position]  # noqa: E731
-            job = Job(*map(read, range(len(Job._fields))))
+            message = refs.mailbox.at[refs.mail_ring.slot(turn), consumer_index()]
+            job = Job(*(message[position] for position in range(len(Job._fields))))
             lax.fori_loop(step, job.step, pass_on, None)
             self.consume(refs, job)
-            next_step = read(len(Job._fields))
+            next_step = message[len(Job._fields)]  # read late, to spare a register
             refs.mail_ring.release(turn)
             lax.fori_loop(job.step + job.steps, next_step, pass_on, None)
             return listen(turn + 1), turn + 1, next_step

@@ -15,7 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
-from pallas_kernels.attention.hopper.jobs import Job, Refs, Tiling, consumer_index
+from pallas_kernels.attention.hopper.jobs import Job, Refs, consumer_index
+from pallas_kernels.attention.hopper.tiling import Tiling
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.hopper import ROWS, Index, Ref
 
