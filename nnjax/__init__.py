@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nnjax import layers, losses, ops, optim, training
+    from nnjax.evaluation import evaluate
     from nnjax.loading import load
     from nnjax.models import GPT, MLP, GPTConfig, MLPConfig, ViT, ViTConfig
     from nnjax.ops import attention, use_references
@@ -20,6 +21,7 @@ __all__ = [
     "ViT",
     "ViTConfig",
     "attention",
+    "evaluate",
     "layers",
     "load",
     "losses",
@@ -33,6 +35,7 @@ _HOMES = {
     **dict.fromkeys(["GPT", "GPTConfig", "MLP", "MLPConfig", "ViT", "ViTConfig"], "models"),
     "attention": "ops",
     "use_references": "ops",
+    "evaluate": "evaluation",
     "load": "loading",
 }
 

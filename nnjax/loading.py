@@ -1,89 +1,77 @@
-"""Saved models that take strings and image files."""
+"""Opening a model by its name on the hub, its folder or its run."""
 
+import dataclasses
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 import jax
-import numpy as np
-from flax import nnx
-from PIL import Image
+import jax.numpy as jnp
+from jax.typing import DTypeLike
 
-from nnjax import generation, ops
-from nnjax.checkpoint import Preprocessor, Run
-from nnjax.checks import check_sizes
-from nnjax.data.images import ImageSource, Preprocessing
-from nnjax.data.tokenizer import CharTokenizer
-from nnjax.models import GPT, Model
+from nnjax import pretrained
+from nnjax.checks import check_choice
+from nnjax.data.images import Preprocessing
+from nnjax.data.tokenizer import SubwordTokenizer, Tokenizer
+from nnjax.inference import Loaded
+from nnjax.models import GPTConfig, ModelConfig
 
-_IMAGES_PER_BATCH = 64
+if TYPE_CHECKING:
+    from nnjax.checkpoint import Run
 
-
-class Prediction(NamedTuple):
-    label: str
-    probability: float
+Source = str | os.PathLike[str]
 
 
-@dataclass(frozen=True)
-class Loaded:
-    """A model with the tokenizer or the image preprocessing that it was trained with."""
+def load(source: Source, dtype: DTypeLike | None = None, *, best: bool = False) -> Loaded:
+    """Open a model on the Hugging Face hub, a folder that transformers saved, or a run of `nnjax train`.
 
-    model: Model
-    preprocessor: Preprocessor
-
-    def generate(
-        self,
-        prompts: str | Sequence[str],
-        max_new_tokens: int = 200,
-        *,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        seed: int = 0,
-    ) -> list[str]:
-        """The continuation of each prompt, without the prompt. A temperature of 0 takes the likeliest tokens."""
-        model, tokenizer = self.model, self.preprocessor
-        if not (isinstance(model, GPT) and isinstance(tokenizer, CharTokenizer)):
-            raise ValueError("This model classifies images, and generates no text. Use classify.")
-        encoded = [tokenizer.encode(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
-        tokens = generation.generate(
-            model, encoded, max_new_tokens, temperature=temperature, top_k=top_k, seed=seed, vocab_size=len(tokenizer)
-        )
-        return [tokenizer.decode(row) for row in tokens]
-
-    def classify(self, images: ImageSource | Sequence[ImageSource], top_k: int = 5) -> list[list[Prediction]]:
-        """The likeliest classes of each image, which may be a path, a Pillow image or an array."""
-        preprocessing = self.preprocessor
-        if not isinstance(preprocessing, Preprocessing):
-            raise ValueError("This model generates text, and classifies no images. Use generate.")
-        check_sizes(top_k=top_k)
-        sources = _as_list(images)
-        classes, predictions = preprocessing.classes, []
-        for start in range(0, len(sources), _IMAGES_PER_BATCH):
-            pixels = np.stack([preprocessing.pixels(image) for image in sources[start : start + _IMAGES_PER_BATCH]])
-            for row in np.asarray(_probabilities(*nnx.split(self.model), preprocessing, pixels)):
-                predictions.append(
-                    [Prediction(classes[index], float(row[index])) for index in np.argsort(-row)[:top_k]]
-                )
-        return predictions
+    `dtype`, float32 or bfloat16, is that of the weights and the activations. Without it the weights are float32, and
+    the model's config chooses the activations'. `best` takes a run's best checkpoint in place of its latest.
+    """
+    if dtype is not None:
+        dtype = dtype if isinstance(dtype, str) else jnp.dtype(dtype).name
+        check_choice("dtype", dtype, ("float32", "bfloat16"))
+    if isinstance(place := locate(source), pretrained.Files):
+        if best:
+            raise ValueError(f"best chooses among the checkpoints of a run, but {source} is no run.")
+        preprocessor, model = _describe(place)[1], pretrained.read_model(place, dtype or "float32")
+    else:
+        model, preprocessor = place.load(best=best)
+    if dtype is not None:
+        model = jax.tree.map(lambda array: array.astype(dtype), model)
+        model.config = dataclasses.replace(model.config, dtype=dtype)  # type: ignore[arg-type]
+    return Loaded(model, preprocessor)
 
 
-def _as_list(images: ImageSource | Sequence[ImageSource]) -> list[ImageSource]:
-    if isinstance(images, np.ndarray) and (images.ndim == 2 or (images.ndim == 3 and images.shape[2] <= 4)):
-        return [images]
-    return [images] if isinstance(images, str | os.PathLike | Image.Image) else list(images)
+def describe(source: Source) -> tuple[ModelConfig, Tokenizer | Preprocessing]:
+    """A model's config and what prepares its inputs, without reading its weights."""
+    place = locate(source)
+    config, preprocessor = _describe(place) if isinstance(place, pretrained.Files) else place.description()
+    if preprocessor is None:
+        raise ValueError(f"{source} has no {'tokenizer' if config.kind == 'gpt' else 'preprocessor_config'}.json.")
+    return config, preprocessor
 
 
-@partial(jax.jit, static_argnames=("graph", "preprocessing"))
-def _probabilities(
-    graph: nnx.GraphDef, weights: nnx.State, preprocessing: Preprocessing, pixels: jax.Array
-) -> jax.Array:
-    logits = nnx.merge(graph, weights)(preprocessing.normalize(pixels))
-    return ops.softmax(ops.widen(logits[:, : len(preprocessing.classes)]))
+def load_tokenizer(source: Source) -> Tokenizer:
+    """The tokenizer of a run, a tokenizer.json, or a model of any family."""
+    if (path := Path(source).expanduser()).is_file():
+        return SubwordTokenizer.from_json(path.read_text(encoding="utf-8-sig"))
+    place = locate(source)
+    found = pretrained.read_tokenizer(place) if isinstance(place, pretrained.Files) else place.description()[1]
+    if not isinstance(found, Tokenizer):
+        raise ValueError(f"{source} has no tokenizer.json.")
+    return found
 
 
-def load(run: str | os.PathLike[str]) -> Loaded:
-    """Open the folder that `nnjax train` wrote."""
-    return Loaded(*Run(Path(run).expanduser()).load())
+def locate(source: Source) -> "Run | pretrained.Files":
+    if not ((folder := Path(source).expanduser()) / "run.json").exists():
+        return pretrained.Files.open(source if isinstance(source, str) else Path(source))
+    from nnjax.checkpoint import Run  # Orbax takes a second to import.
+
+    return Run(folder)
+
+
+def _describe(files: pretrained.Files) -> tuple[ModelConfig, Tokenizer | Preprocessing | None]:
+    if isinstance(config := pretrained.read_config(files), GPTConfig):
+        return config, pretrained.read_tokenizer(files)
+    return config, pretrained.read_preprocessing(files, config)

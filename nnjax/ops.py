@@ -4,6 +4,7 @@ Features come last. Results have the input's dtype, and are computed in at least
 """
 
 import math
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 import jax
@@ -16,9 +17,11 @@ from nnjax.checks import check_choice, check_fraction, check_positive, check_sha
 from pallas_kernels import attention, attention_backend, finish_softmax, merge_softmax, use_references
 
 __all__ = [
+    "RopeScaling",
     "alibi_slopes",
     "attention",
     "attention_backend",
+    "decode_attention",
     "document_positions",
     "dropout",
     "finish_softmax",
@@ -38,6 +41,27 @@ __all__ = [
 ]
 
 RopeLayout = Literal["interleaved", "half"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RopeScaling:
+    """Llama 3's longer context, which slows the pairs that turn few times within `original_length` positions.
+
+    Those with under `low_turns` turn `factor` times slower, those with over `high_turns` as before, and the rest blend.
+    """
+
+    factor: float
+    original_length: int
+    low_turns: float = 1.0
+    high_turns: float = 4.0
+
+    def __post_init__(self) -> None:
+        check_sizes(original_length=self.original_length)
+        check_positive(factor=self.factor, **{"high_turns − low_turns": self.high_turns - self.low_turns})
+
+    def __call__(self, frequencies: np.ndarray) -> np.ndarray:
+        turns = frequencies * self.original_length / (2 * math.pi)
+        return frequencies * np.interp(turns, [self.low_turns, self.high_turns], [1 / self.factor, 1])
 
 
 def float_dtype(x: Array) -> DTypeLike:
@@ -143,6 +167,7 @@ def rope(
     positions: Int[Array, "*batch length"],
     base: float = 10000.0,
     layout: RopeLayout = "interleaved",
+    scaling: RopeScaling | None = None,
 ) -> Float[Array, "batch length heads width"]:
     """Rotate the i-th pair of features by position / base^(2i/width).
 
@@ -154,7 +179,7 @@ def rope(
     batch, length, _, width = x.shape
     if width % 2:
         raise ValueError(f"RoPE rotates pairs of features, but the heads are {width} wide. Choose an even width.")
-    angles = _angles(per_token(positions, batch, length), width, base, float_dtype(x))[:, :, None]
+    angles = _angles(per_token(positions, batch, length), width, base, float_dtype(x), scaling)[:, :, None]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     shape, axis = ((width // 2, 2), -1) if layout == "interleaved" else ((2, width // 2), -2)
     first, second = jnp.unstack(widen(x).reshape(*x.shape[:-1], *shape), axis=axis)
@@ -169,9 +194,10 @@ def per_token(positions: Int[Array, "*batch length"] | None, batch: int, length:
     return positions
 
 
-def _angles(positions: Array, width: int, base: float, dtype: DTypeLike) -> Array:
+def _angles(positions: Array, width: int, base: float, dtype: DTypeLike, scaling: RopeScaling | None = None) -> Array:
     dtype = jnp.promote_types(dtype, jnp.float32)
-    frequencies = jnp.asarray(base ** -(np.arange(0, width, 2) / width), dtype)
+    unscaled = base ** -(np.arange(0, width, 2) / width)
+    frequencies = jnp.asarray(scaling(unscaled) if scaling else unscaled, dtype)
     positions = jnp.asarray(positions, dtype)[..., None]
     return positions * per_feature(frequencies, positions)
 
@@ -193,6 +219,28 @@ def alibi_slopes(heads: int) -> Float[Array, " heads"]:
     n = 2 ** int(math.log2(heads))
     steps = np.concatenate([np.arange(n) + 1, np.arange(heads - n) + 0.5])
     return jnp.asarray(2 ** (-8 * steps / n), jnp.float32)
+
+
+def decode_attention(
+    q: Float[Array, "batch heads width"],
+    keys: Float[Array, "batch kv_heads capacity width"],
+    values: Float[Array, "batch kv_heads capacity width"],
+    first: Int[Array, " batch"],
+    last: Int[Array, ""],
+    alibi_slopes: Float[Array, " heads"] | None = None,
+) -> Float[Array, "batch heads width"]:
+    """The attention of one token in each row, stored at slot `last` of a cache, to the slots from `first` to its own.
+
+    The other slots must hold finite values, which change nothing.
+    """
+    batch, kv_heads, capacity, width = keys.shape
+    grouped, wide = q.reshape(batch, kv_heads, -1, width), jnp.promote_types(q.dtype, jnp.float32)
+    scores = jnp.einsum("bhkd,bhgd->bhgk", keys, grouped, preferred_element_type=wide) * width**-0.5
+    slots = jnp.arange(capacity)[None, None, None]
+    if alibi_slopes is not None:
+        scores -= alibi_slopes.reshape(1, kv_heads, -1, 1) * (last - slots)
+    weights = jax.nn.softmax(jnp.where((first[:, None, None, None] <= slots) & (slots <= last), scores, -jnp.inf))
+    return jnp.einsum("bhgk,bhkd->bhgd", weights.astype(values.dtype), values).reshape(q.shape)
 
 
 def dropout(x: Array, rate: float, key: PRNGKeyArray | None) -> Array:

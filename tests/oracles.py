@@ -73,6 +73,8 @@ def attention(layer, x, context=None):
             scores -= 2 ** (-8 * (head + 1) / layer.num_heads) * abs(index[:, None] - index)
         if type(layer).__name__ == "CausalSelfAttention":
             scores = np.where(index[:, None] >= index, scores, -np.inf)
+        if layer.window:
+            scores = np.where(abs(index[:, None] - index) < layer.window, scores, -np.inf)
         heads.append(softmax(scores) @ v[:, :, shared])
     return linear(layer.output, np.concatenate(heads, -1))
 

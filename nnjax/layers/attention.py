@@ -1,6 +1,6 @@
 """Attention layers: projections around `ops.attention`."""
 
-from typing import ClassVar, Self, get_args
+from typing import ClassVar, NamedTuple, Self, get_args
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,9 @@ class MultiHeadAttention:
     num_heads: int = static()
     rope: ops.RopeLayout | None = static()
     rope_base: float = static()
+    rope_scaling: ops.RopeScaling | None = static()
     alibi: bool = static()
+    window: int | None = static()
     causal: ClassVar[bool] = False
 
     @classmethod
@@ -37,22 +39,31 @@ class MultiHeadAttention:
         num_kv_heads: int | None = None,
         rope: ops.RopeLayout | None = None,
         rope_base: float = 10000.0,
+        rope_scaling: ops.RopeScaling | None = None,
         alibi: bool = False,
+        window: int | None = None,
         bias: bool = True,
+        qkv_bias: bool | None = None,
     ) -> Self:
-        """With fewer `num_kv_heads` than `num_heads`, neighbouring query heads share their keys and values."""
+        """With fewer `num_kv_heads` than `num_heads`, neighbouring query heads share their keys and values.
+
+        A `window` hides tokens that many positions away or more. `qkv_bias` overrides `bias` for all but the output.
+        """
         kv_width = key_value_width(d_model, num_heads, num_kv_heads)
         check_rope(rope, rope_base, d_model // num_heads)
-        keys = init_keys(key, 4)
+        check_window(window)
+        keys, qkv_bias = init_keys(key, 4), bias if qkv_bias is None else qkv_bias
         return cls(
-            query=Linear.init(keys[0], d_model, d_model, bias=bias),
-            key=Linear.init(keys[1], d_model, kv_width, bias=bias),
-            value=Linear.init(keys[2], d_model, kv_width, bias=bias),
+            query=Linear.init(keys[0], d_model, d_model, bias=qkv_bias),
+            key=Linear.init(keys[1], d_model, kv_width, bias=qkv_bias),
+            value=Linear.init(keys[2], d_model, kv_width, bias=qkv_bias),
             output=Linear.init(keys[3], d_model, d_model, bias=bias),
             num_heads=num_heads,
             rope=rope,
             rope_base=rope_base,
+            rope_scaling=rope_scaling,
             alibi=alibi,
+            window=window,
         )
 
     def __call__(
@@ -73,23 +84,30 @@ class MultiHeadAttention:
         if context is None:
             if context_mask is not None:
                 raise ValueError("context_mask needs a context. Mark padding in x with negative segment_ids.")
-            heads = self._attend_within(x, segment_ids, positions)
-        elif self.causal or self.rope or self.alibi or segment_ids is not None or positions is not None:
+            heads = self._attend_within(*self._rotate(*self._project(x, x), positions), segment_ids)
+        elif self.causal or self.rope or self.alibi or self.window or segment_ids is not None or positions is not None:
             raise ValueError(
-                "A context shares no positions with x, so it rules out causality, RoPE, ALiBi, positions and "
-                "segment_ids. Use a plain MultiHeadAttention, and mark the context's padding with context_mask."
+                "A context shares no positions with x, so it rules out causality, RoPE, ALiBi, a window, positions "
+                "and segment_ids. Use a plain MultiHeadAttention, and mark the context's padding with context_mask."
             )
         else:
             heads = self._attend_across(x, context, context_mask)
         return self.output(jax.lax.collapse(heads, 2))
 
-    def _attend_within(self, x: Array, segment_ids: Array | None, positions: Array | None) -> Array:
-        q, k, v = self._project(x, x)
+    @property
+    def _slopes(self) -> Array | None:
+        return ops.alibi_slopes(self.num_heads) if self.alibi else None
+
+    def _rotate(self, q: Array, k: Array, v: Array, positions: Array | None) -> tuple[Array, Array, Array]:
         if self.rope:
-            positions = ops.per_token(positions, *x.shape[:2])
-            q, k = (ops.rope(part, positions, self.rope_base, self.rope) for part in (q, k))
-        slopes = ops.alibi_slopes(self.num_heads) if self.alibi else None
-        return ops.attention(q, k, v, causal=self.causal, segment_ids=segment_ids, alibi_slopes=slopes)
+            positions = ops.per_token(positions, *q.shape[:2])
+            q, k = (ops.rope(part, positions, self.rope_base, self.rope, self.rope_scaling) for part in (q, k))
+        return q, k, v
+
+    def _attend_within(self, q: Array, k: Array, v: Array, segment_ids: Array | None) -> Array:
+        return ops.attention(
+            q, k, v, causal=self.causal, segment_ids=segment_ids, alibi_slopes=self._slopes, window=self.window
+        )
 
     def _attend_across(self, x: Array, context: Array, mask: Array | None) -> Array:
         check_shape("context", context.shape, len(x), "context_length", len(self.key.kernel))
@@ -106,10 +124,22 @@ class MultiHeadAttention:
         v = jnp.where(visible, jnp.pad(v, one_more), 0)
         return ops.attention(q, k, v, scale=width**-0.5)[..., :width]
 
-    def _project(self, x: Array, context: Array) -> list[Array]:
+    def _project(self, x: Array, context: Array) -> tuple[Array, Array, Array]:
+        return self._in_heads(self.query(x), self.key(context), self.value(context))
+
+    def _in_heads(self, *parts: Array) -> tuple[Array, Array, Array]:
         width = self.query.kernel.shape[1] // self.num_heads
-        parts = self.query(x), self.key(context), self.value(context)
-        return [part.reshape(*part.shape[:2], part.shape[2] // width, width) for part in parts]
+        q, k, v = (part.reshape(*part.shape[:2], part.shape[2] // width, width) for part in parts)
+        return q, k, v
+
+
+class AttentionCache(NamedTuple):
+    """What decoding computes once. Heads come before slots, so that each head's keys are read in one sweep."""
+
+    keys: Float[Array, "batch kv_heads capacity width"]
+    values: Float[Array, "batch kv_heads capacity width"]
+    projection: Linear | None
+    """Query, key and value side by side, to save an accelerator two launches a token. A CPU would gain nothing."""
 
 
 @layer
@@ -117,6 +147,37 @@ class CausalSelfAttention(MultiHeadAttention):
     """Self-attention in which each token sees only itself and earlier ones."""
 
     causal: ClassVar[bool] = True
+
+    def prefill(
+        self, x: Float[Array, "batch length d_model"], positions: Int[Array, "batch length"], capacity: int
+    ) -> tuple[Float[Array, "batch length d_model"], AttentionCache]:
+        """The output, and a cache whose first slots hold `x`. A negative position marks padding."""
+        q, k, v = self._rotate(*self._project(x, x), positions)
+        heads = self._attend_within(q, k, v, jnp.where(positions < 0, -1, 0))
+        spare = [(0, 0), (0, 0), (0, capacity - x.shape[1]), (0, 0)]
+        keys, values = (jnp.pad(part.swapaxes(1, 2), spare) for part in (k, v))
+        projection = None
+        if jax.default_backend() != "cpu":
+            projection = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), self.query, self.key, self.value)
+        return self.output(jax.lax.collapse(heads, 2)), AttentionCache(keys, values, projection)
+
+    def decode(
+        self, x: Float[Array, "batch 1 d_model"], cache: AttentionCache, first: Int[Array, " batch"], slot: Array
+    ) -> tuple[Float[Array, "batch 1 d_model"], AttentionCache]:
+        """The output for one more token, which is stored at `slot`. Each row's tokens began at the slot `first`."""
+        if cache.projection is None:
+            parts = self._project(x, x)
+        else:
+            d_model, kv_width = self.key.kernel.shape
+            parts = self._in_heads(*jnp.split(cache.projection(x), [d_model, d_model + kv_width], -1))
+        q, k, v = self._rotate(*parts, (slot - first)[:, None])
+        keys, values = (
+            jax.lax.dynamic_update_slice_in_dim(stored, new.swapaxes(1, 2), slot, 2, allow_negative_indices=False)
+            for stored, new in ((cache.keys, k), (cache.values, v))
+        )
+        first = first if self.window is None else jnp.maximum(first, slot - self.window + 1)
+        heads = ops.decode_attention(q[:, 0], keys, values, first, slot, self._slopes)
+        return self.output(heads.reshape(x.shape)), cache._replace(keys=keys, values=values)
 
 
 def key_value_width(d_model: int, num_heads: int, num_kv_heads: int | None) -> int:
@@ -128,6 +189,11 @@ def key_value_width(d_model: int, num_heads: int, num_kv_heads: int | None) -> i
     if num_heads % num_kv_heads:
         raise ValueError(f"num_kv_heads {num_kv_heads} does not divide num_heads {num_heads}. Choose a divisor of it.")
     return d_model // num_heads * num_kv_heads
+
+
+def check_window(window: int | None) -> None:
+    if window is not None:
+        check_sizes(window=window)
 
 
 def check_rope(layout: ops.RopeLayout | None, base: float, head_width: int) -> None:

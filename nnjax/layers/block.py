@@ -1,5 +1,6 @@
 """The pre-norm block of both the encoder and the decoder."""
 
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import jax
@@ -7,7 +8,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nnjax import ops
 from nnjax.checks import check_fraction
-from nnjax.layers.attention import CausalSelfAttention, MultiHeadAttention
+from nnjax.layers.attention import AttentionCache, CausalSelfAttention, MultiHeadAttention
 from nnjax.layers.feed_forward import Activation, FeedForward
 from nnjax.layers.initializers import init_keys
 from nnjax.layers.norms import Norm, NormName, Statistics, init_norm, initial_statistics, normalize
@@ -93,7 +94,23 @@ class TransformerEncoderLayer(Block):
 class GPTBlock(Block):
     """The block in which each token sees only itself and earlier ones."""
 
+    attention: CausalSelfAttention
     attention_type: ClassVar[type[MultiHeadAttention]] = CausalSelfAttention
+
+    @partial(jax.jit, static_argnames="capacity")
+    def prefill(self, x: Array, positions: Array, capacity: int) -> tuple[Array, AttentionCache]:
+        """The block around `CausalSelfAttention.prefill`."""
+        attended, cache = self.attention.prefill(self.attention_norm(x), positions, capacity)
+        return self._feed_forward(x + attended), cache
+
+    @jax.jit
+    def decode(self, x: Array, cache: AttentionCache, first: Array, slot: Array) -> tuple[Array, AttentionCache]:
+        """The block around `CausalSelfAttention.decode`."""
+        attended, cache = self.attention.decode(self.attention_norm(x), cache, first, slot)
+        return self._feed_forward(x + attended), cache
+
+    def _feed_forward(self, x: Array) -> Array:
+        return x + self.feed_forward(self.feed_forward_norm(x))
 
 
 def check_causal_norm(norm: str) -> None:

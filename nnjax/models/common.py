@@ -47,6 +47,8 @@ class TransformerConfig(BaseConfig):
     norm: NormName = "layer"
     norm_eps: float | None = None
     bias: bool = True
+    qkv_bias: bool | None = None
+    head_bias: bool | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,10 +63,18 @@ class TransformerConfig(BaseConfig):
         return self.d_model // self.num_heads
 
     @property
+    def has_qkv_bias(self) -> bool:
+        return self.bias if self.qkv_bias is None else self.qkv_bias
+
+    @property
+    def has_head_bias(self) -> bool:
+        return self.bias if self.head_bias is None else self.head_bias
+
+    @property
     def block_options(self) -> dict[str, Any]:
         """The arguments of `Block.init`."""
         names = "d_model", "num_heads", "d_ff", "num_kv_heads", "norm", "norm_eps", "activation", "dropout", "bias"
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in (*names, "qkv_bias")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +91,11 @@ class ClassifierConfig(BaseConfig):
     @property
     def image_shape(self) -> tuple[int, int, int]:
         return image_shape(self.image_size, self.channels)
+
+
+def named_variables(model: nnx.Module) -> dict[str, nnx.Variable]:
+    """Every array of the model, by a name such as "blocks.0.attention.query.kernel"."""
+    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)}
 
 
 def parameters(layer: T) -> T:

@@ -33,7 +33,7 @@ def total(rows: list[Cost], component: str = "total", times: int = 1) -> Cost:
 
 
 def _gpt(config: GPTConfig) -> list[Cost]:
-    head = _linear("head", config.d_model, config.vocab_size, config.seq_len, config.bias)
+    head = _linear("head", config.d_model, config.vocab_size, config.seq_len, config.has_head_bias)
     return [
         Cost("token embedding", config.vocab_size * config.d_model),
         *_transformer(config, final_norm=True),
@@ -46,14 +46,15 @@ def _vit(config: ViTConfig) -> list[Cost]:
         _linear("patch embedding", config.patch_size**2 * config.channels, config.d_model, config.num_patches),
         *([Cost("class token", config.d_model)] if config.class_token else []),
         *_transformer(config, config.final_norm),
-        _linear("head", config.d_model, config.num_classes, bias=config.bias),
+        _linear("head", config.d_model, config.num_classes, bias=config.has_head_bias),
     ]
 
 
 def _transformer(config: GPTConfig | ViTConfig, final_norm: bool) -> list[Cost]:
     width, length, blocks = config.d_model, config.seq_len, config.num_layers
     kv_width = key_value_width(width, config.num_heads, config.num_kv_heads)
-    projections = [_linear("", width, outputs, length, config.bias) for outputs in (width, kv_width, kv_width, width)]
+    projections = [_linear("", width, outputs, length, config.has_qkv_bias) for outputs in (width, kv_width, kv_width)]
+    projections.append(_linear("", width, width, length, config.bias))
     up = [_linear("", width, config.d_ff, length, config.bias)] * (2 if config.activation == "swiglu" else 1)
     norm = Cost("", width if config.norm == "rms" else 2 * width, 5 * length * width, 8 * length * width)
     scores = blocks * length**2

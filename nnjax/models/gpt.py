@@ -1,15 +1,16 @@
 """The decoder-only transformer."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, get_args
+from typing import ClassVar, Literal, NamedTuple, get_args
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nnjax import layers, ops
 from nnjax.checks import check_choice, check_shape, check_sizes
-from nnjax.layers.attention import check_rope
+from nnjax.layers.attention import AttentionCache, check_rope, check_window
 from nnjax.layers.block import check_causal_norm
 from nnjax.layers.initializers import init_keys
 from nnjax.layers.norms import init_norm
@@ -27,6 +28,8 @@ class GPTConfig(TransformerConfig):
     positions: Positions = "learned"
     rope_layout: ops.RopeLayout = "interleaved"
     rope_base: float = 10000.0
+    rope_scaling: ops.RopeScaling | None = None
+    window: int | None = None
     tied_head: bool = False
 
     def __post_init__(self) -> None:
@@ -34,11 +37,22 @@ class GPTConfig(TransformerConfig):
         check_sizes(vocab_size=self.vocab_size, seq_len=self.seq_len)
         check_choice("positions", self.positions, get_args(Positions))
         check_rope(self.rope, self.rope_base, self.head_width)
+        check_window(self.window)
         check_causal_norm(self.norm)
+        if isinstance(self.rope_scaling, dict):  # As JSON holds it.
+            object.__setattr__(self, "rope_scaling", ops.RopeScaling(**self.rope_scaling))
 
     @property
     def rope(self) -> ops.RopeLayout | None:
         return self.rope_layout if self.positions == "rope" else None
+
+
+class Cache(NamedTuple):
+    """The tokens so far, padded on the left: those of each row fill the slots from its `first` to before `end`."""
+
+    blocks: list[AttentionCache]
+    first: Int[Array, " batch"]
+    end: Int[Array, ""]
 
 
 class GPT(nnx.Module):
@@ -52,7 +66,8 @@ class GPT(nnx.Module):
         elif config.positions == "sinusoidal":
             position_embedding = layers.PositionalEncoding.init(config.d_model)
         options = config.block_options
-        options.update(rope=config.rope, rope_base=config.rope_base, alibi=config.positions == "alibi")
+        options.update(rope=config.rope, rope_base=config.rope_base, rope_scaling=config.rope_scaling)
+        options.update(alibi=config.positions == "alibi", window=config.window)
 
         self.config = config
         self.token_embedding = parameters(layers.Embedding.init(token_key, config.vocab_size, config.d_model))
@@ -62,7 +77,7 @@ class GPT(nnx.Module):
         self.head = parameters(
             None
             if config.tied_head
-            else layers.Linear.init(head_key, config.d_model, config.vocab_size, bias=config.bias)
+            else layers.Linear.init(head_key, config.d_model, config.vocab_size, bias=config.has_head_bias)
         )
 
     def __call__(
@@ -98,10 +113,7 @@ class GPT(nnx.Module):
             tokens = jnp.where(segment_ids < 0, 0, tokens)
             positions = jnp.where(segment_ids < 0, 0, ops.per_token(positions, *tokens.shape))
 
-        x = model.token_embedding(tokens)
-        x = x.astype(self.config.compute_dtype(x.dtype))
-        if model.position_embedding is not None:
-            x = model.position_embedding(x, positions)
+        x = model._embed(tokens, positions)
         input_key, *block_keys = split_key(key if self.config.dropout else None, len(model.blocks) + 1)
         x = ops.dropout(x, self.config.dropout, input_key)
         for block, block_key in zip(model.blocks, block_keys, strict=True):
@@ -113,3 +125,36 @@ class GPT(nnx.Module):
         if self.head is None:
             return layers.Linear(nnx.as_pure(self.token_embedding).embedding.T, None)
         return nnx.as_pure(self.head)
+
+    def prefill(
+        self, tokens: Int[Array, "batch length"], first: Int[Array, " batch"], end: Int[Array, ""], capacity: int
+    ) -> tuple[Float[Array, "batch vocab_size"], Cache]:
+        """The logits that follow each `tokens[row, first[row]:end]`, and a cache of `capacity` slots for `decode`."""
+        model, slots = nnx.as_pure(self), jnp.arange(tokens.shape[1])[None]
+        positions = jnp.where(slots < end, slots - first[:, None], -1)
+        x, caches = model._embed(jnp.where(positions < 0, 0, tokens), jnp.maximum(positions, 0)), []
+        for block in model.blocks:
+            x, cache = block.prefill(x, positions, capacity)
+            caches.append(cache)
+        return model._next_logits(jax.lax.dynamic_index_in_dim(x, end - 1, 1)), Cache(caches, first, jnp.asarray(end))
+
+    def decode(self, tokens: Int[Array, " batch"], cache: Cache) -> tuple[Float[Array, "batch vocab_size"], Cache]:
+        """The logits that follow one more token in each row, and the cache with it. A full cache gives NaN."""
+        model, (before, first, slot) = nnx.as_pure(self), cache
+        x, after = model._embed(tokens[:, None], (slot - first)[:, None]), []
+        for block, own in zip(model.blocks, before, strict=True):
+            x, own = block.decode(x, own, first, slot)
+            after.append(own)
+        return model._next_logits(jnp.where(slot < own.keys.shape[2], x, jnp.nan)), Cache(after, first, slot + 1)
+
+    def _embed(self, tokens: Array, positions: Array | None) -> Array:
+        x = self.token_embedding(tokens)
+        x = x.astype(self.config.compute_dtype(x.dtype))
+        return x if self.position_embedding is None else self.position_embedding(x, positions)
+
+    def _next_logits(self, x: Float[Array, "batch 1 d_model"]) -> Float[Array, "batch vocab_size"]:
+        hidden = self.final_norm(x[:, 0])
+        if self.head is not None:
+            return self.head(hidden)
+        # For one row, a CPU takes six times as long with the table on the right.
+        return (self.token_embedding.embedding.astype(hidden.dtype) @ hidden.T).T

@@ -54,10 +54,11 @@ class ViT(nnx.Module):
             learned_positions=config.num_patches if config.positions == "learned" else None,
             **config.block_options,
         )
+        head = layers.Linear.init(head_key, config.d_model, config.num_classes, bias=config.has_head_bias)
         self.config = config
         self.patch_embedding = parameters(patch_embedding)
         self.encoder = parameters(encoder)
-        self.head = parameters(layers.Linear.init(head_key, config.d_model, config.num_classes, bias=config.bias))
+        self.head = parameters(head)
         self.statistics = nnx.data(jax.tree.map(nnx.BatchStat, encoder.initial_statistics()))
 
     def __call__(

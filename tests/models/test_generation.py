@@ -1,40 +1,126 @@
+from functools import partial
+
+import jax
 import numpy as np
 import pytest
 from flax import nnx
 
-from nnjax.generation import generate
+from nnjax import GPT
+from nnjax.generation import Sampler, generate, loop
 from tests import oracles
-from tests.helpers import gpt_config, random_model
+from tests.helpers import assert_close, gpt_config, jit, normal, random_model
+
+SCHEMES = [
+    {"positions": "learned", "tied_head": True},
+    {"positions": "sinusoidal", "num_kv_heads": 1},
+    {"positions": "rope", "num_kv_heads": 1, "window": 3, "bias": False, "qkv_bias": True},
+    {"positions": "alibi", "num_heads": 4, "num_kv_heads": 2},
+]
 
 
 def next_logits(model, tokens):
-    return oracles.gpt(nnx.as_pure(model), np.array([tokens[-model.config.seq_len :]]))[0, -1]
+    return oracles.gpt(nnx.as_pure(model), np.array([tokens]))[0, -1]
 
 
-@pytest.mark.parametrize("positions", ["learned", "rope"])
-def test_unequal_prompts_continue_as_if_alone_and_past_the_context(positions):
-    model = random_model(gpt_config(positions=positions, num_layers=1))
-    prompts = [[1, 2], [5, 4, 3, 2, 9], list(range(11))]
-    for prompt, row in zip(prompts, generate(model, prompts, 10, temperature=0).tolist(), strict=True):
-        assert row == [next_logits(model, prompt + row[:count]).argmax() for count in range(10)]
+def greedy(model, prompt, count, stride=1, penalty=1):
+    tokens, start = list(prompt), 0
+    for _ in range(count):
+        while len(tokens) - start > model.config.seq_len:
+            start += stride
+        logits = next_logits(model, tokens[start:])
+        for token in set(tokens):
+            logits[token] *= penalty if logits[token] < 0 else 1 / penalty
+        tokens.append(logits.argmax())
+    return tokens[len(prompt) :]
 
 
-def test_samples_follow_the_tempered_distribution_of_the_top_tokens():
+@pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme["positions"])
+def test_prompts_together_and_alone_give_the_logits_of_a_full_pass(scheme):
+    model = random_model(gpt_config(**scheme))
+    prefill, decode = jit(partial(GPT.prefill, capacity=8)), jit(GPT.decode)
+    padded = {2: [99, -1, 99, 1, 2, 99], 5: [5, 4, 3, 2, 9, -1]}
+    for lengths in [2, 5], [2], [5]:
+        rows = [padded[length][5 - length : 5] for length in lengths]
+        logits, cache = prefill(model, np.array([padded[length] for length in lengths]), 5 - np.array(lengths), 5)
+        for token in 7, 0, 10, 3:
+            assert_close(logits, [next_logits(model, row) for row in rows])
+            rows = [[*row, token] for row in rows]
+            logits, cache = decode(model, np.full(len(rows), token), cache)
+        assert np.isnan(logits).all(), "a ninth token does not fit"
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme["positions"])
+def test_unequal_prompts_continue_as_if_alone_and_past_the_context(scheme):
+    model = random_model(gpt_config(**scheme, num_layers=1))
+    for prompts in [[1, 2], [5, 4, 3, 2, 9]], [[3], list(range(11))]:
+        for options in {}, {"stride": 3}:
+            expected = [greedy(model, prompt, 12, **options) for prompt in prompts]
+            assert generate(model, prompts, 12, temperature=0, **options) == expected
+
+
+def test_the_loop_of_accelerators_gives_the_same_tokens(monkeypatch):
+    """It takes several steps a call, and joins the projections."""
+    model = random_model(gpt_config(num_kv_heads=1, num_layers=1, seq_len=24, positions="rope"))
+    monkeypatch.setattr(jax, "default_backend", lambda: "other")
+    prompts = [[1, 2], [5, 4, 3]]
+    expected = [greedy(model, prompt, 40, stride=6, penalty=3) for prompt in prompts]
+    assert generate(model, prompts, 40, temperature=0, stride=6, repetition_penalty=3) == expected
+    assert len(set(expected[0])) > 3
+
+
+def test_each_row_stops_before_its_end_token():
+    model, prompts = random_model(gpt_config(num_layers=1)), [[1, 2], [5, 4, 3]]
+    whole = generate(model, prompts, 30, temperature=5)
+    ends = [min(row.index(token) for token in (3, 7) if token in row) for row in whole]
+    assert ends[0] != ends[1]
+    expected = [row[:end] for row, end in zip(whole, ends, strict=True)]
+    assert generate(model, prompts, 10**9, temperature=5, end_tokens=[3, 7]) == expected
+    assert generate(model, prompts, 30, temperature=5, seed=1) != whole
+
+
+def test_other_prompts_and_numbers_compile_nothing():
+    config = gpt_config(num_layers=1, seq_len=300)
+    generate(random_model(config), [[1]], 5, temperature=0.5, top_p=0.5)
+    compiled = loop._prefill._cache_size(), loop._decode._cache_size()
+    [row] = generate(random_model(config), [[2] * 30], 200, temperature=9, top_p=0.9, seed=3)
+    assert (len(row), loop._prefill._cache_size(), loop._decode._cache_size()) == (200, *compiled)
+
+
+def test_spare_ids_are_never_drawn():
+    [row] = generate(random_model(gpt_config(num_layers=1)), [[1]], 60, temperature=9, vocab_size=3)
+    assert set(row) == {0, 1, 2}
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(None, 1), (4, 1), (None, 0.8), (5, 0.6), (99, 1e-9)])
+def test_samples_follow_the_tempered_distribution_of_the_top_tokens(top_k, top_p):
+    logits = 0.4 * normal(9)
+    order, expected = np.argsort(-logits)[:top_k], np.zeros(9)
+    probabilities = oracles.softmax(logits[order] / 0.5)
+    kept = order[probabilities.cumsum() - probabilities < top_p]
+    expected[kept] = oracles.softmax(logits[kept] / 0.5)
+    sampler = Sampler.init(temperature=0.5, top_k=top_k, top_p=top_p)
+    tokens = np.asarray(jit(Sampler.__call__)(sampler, np.tile(logits, (8000, 1)), None, 0))
+    np.testing.assert_allclose(np.bincount(tokens, minlength=9) / 8000, expected, atol=0.02)
+    assert set(tokens) == set(kept)
+
+
+def test_damaged_weights_give_an_error_and_no_text():
     model = random_model(gpt_config(num_layers=1))
-    logits = next_logits(model, [3])[:9]
-    expected = oracles.softmax(np.where(logits >= np.sort(logits)[-4], logits / 0.5, -np.inf))
-    first, again, other = (
-        generate(model, [[3]] * 4000, 1, temperature=0.5, top_k=4, vocab_size=9, seed=seed)[:, 0] for seed in (0, 0, 1)
-    )
-    np.testing.assert_allclose(np.bincount(first, minlength=9) / 4000, expected, atol=0.025)
-    assert set(first) == set(np.flatnonzero(expected))
-    assert (first == again).all()
-    assert (first != other).any()
+    model.final_norm.scale.set_value(np.full(8, np.nan, np.float32))
+    with pytest.raises(FloatingPointError, match="not finite"):
+        generate(model, [[1, 2], [3]], 3)
 
 
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
-    [([], {}, "empty"), ([11], {}, "0 to 10"), ([1], {"temperature": -1}, "0 or more"), ([1], {"top_k": 0}, "top_k")],
+    [
+        ([], {}, "empty"),
+        ([11], {}, "0 to 10"),
+        ([1], {"temperature": -1}, "0 or more"),
+        ([1], {"top_k": 0}, "top_k"),
+        ([1], {"top_p": 0}, "top_p"),
+        ([1], {"repetition_penalty": 0}, "repetition_penalty"),
+    ],
 )
 def test_mistakes_are_explained(prompt, options, message):
     with pytest.raises(ValueError, match=message):

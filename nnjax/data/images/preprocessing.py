@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,19 +14,24 @@ Shape = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """What a classifier was trained on: the shape, each channel's moments on a scale of 0 to 1, and the classes."""
+    """What a classifier was trained on: the shape, each channel's moments on a scale of 0 to 1, and the classes.
+
+    Images of other proportions are cropped or, without `crop`, stretched. `resample` names one of Pillow's filters.
+    """
 
     shape: Shape
     mean: tuple[float, ...]
     std: tuple[float, ...]
     classes: tuple[str, ...]
+    crop: bool = True
+    resample: str = "bicubic"
 
     def __post_init__(self) -> None:
         for name in "shape", "mean", "std", "classes":  # JSON gives lists, which jit cannot hash.
             object.__setattr__(self, name, tuple(getattr(self, name)))
 
     def pixels(self, source: ImageSource) -> np.ndarray:
-        return load_pixels(source, self.shape)
+        return load_pixels(source, self.shape, self.crop, self.resample)
 
     def normalize(self, pixels: Any) -> Any:
         """A batch of bytes as a model's input. It takes JAX arrays too, so that only bytes travel to the device."""
@@ -33,28 +39,30 @@ class Preprocessing:
         return (pixels.astype(np.float32) / 255 - mean) / std
 
 
-def load_pixels(source: ImageSource, shape: Shape) -> np.ndarray:
-    """Bytes of `shape`: the image upright, on white, scaled to cover the shape and cropped to its centre."""
+def load_pixels(source: ImageSource, shape: Shape, crop: bool = True, resample: str = "bicubic") -> np.ndarray:
+    """Bytes of `shape`: the image upright, on white, and scaled to cover the shape and cropped, or else stretched."""
+    fit = partial(_fit, shape=shape, crop=crop, resample=Image.Resampling[resample.upper()])
     if isinstance(source, np.ndarray):
         if source.ndim != 2 and (source.ndim != 3 or source.shape[2] > 4):
             raise ValueError(
                 f"An image has shape {list(source.shape)}, but must be [height, width] or have 1 to 4 channels last."
             )
         pixels = source if source.dtype == np.uint8 else as_bytes(source, "An image")
-        return _fit(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels), shape)
+        return fit(Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels))
     if isinstance(source, Image.Image):
-        return _fit(source, shape)
+        return fit(source)
     try:
         with Image.open(source) as image:
-            image.draft(None, (2 * max(shape), 2 * max(shape)))  # A large JPEG then decodes at a fraction of its size.
-            return _fit(image, shape)
+            if crop:  # A large JPEG then decodes at a fraction of its size. Stretching keeps to transformers' pixels.
+                image.draft(None, (2 * max(shape), 2 * max(shape)))
+            return fit(image)
     except FileNotFoundError:
         raise FileNotFoundError(f"The image {source} does not exist.") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise ValueError(f"{source} cannot be read as an image ({error}). Replace or remove it.") from None
 
 
-def _fit(image: Image.Image, shape: Shape) -> np.ndarray:
+def _fit(image: Image.Image, shape: Shape, crop: bool, resample: Image.Resampling) -> np.ndarray:
     height, width, channels = shape
     sixteen_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
     image = ImageOps.exif_transpose(image)
@@ -64,7 +72,8 @@ def _fit(image: Image.Image, shape: Shape) -> np.ndarray:
         image = Image.fromarray(as_bytes(np.asarray(image), "The image"))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = ImageOps.fit(image.convert("L" if channels == 1 else "RGB"), (width, height), Image.Resampling.BICUBIC)
+    image = image.convert("L" if channels == 1 else "RGB")
+    image = ImageOps.fit(image, (width, height), resample) if crop else image.resize((width, height), resample)
     return np.asarray(image).reshape(shape)
 
 

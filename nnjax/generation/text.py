@@ -1,0 +1,92 @@
+"""Prompts and conversations as tokens, and new tokens as text."""
+
+import json
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, partial
+from itertools import filterfalse
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from nnjax.data.tokenizer import SubwordTokenizer, Tokenizer
+
+Conversation = Sequence[Mapping[str, Any]]
+"""Messages such as {"role": "user", "content": "Hello"}."""
+
+_BROKEN = "\N{REPLACEMENT CHARACTER}"
+
+
+def encode_prompt(tokenizer: Tokenizer, prompt: str | Conversation, *, chat: bool) -> list[int]:
+    """With `chat`, a string is the user's first message."""
+    if isinstance(prompt, str) and not chat:
+        text, tokens = prompt, tokenizer.encode(prompt)
+    else:
+        text = render_chat(tokenizer, [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        text.encode()  # Names a lone surrogate.
+        [tokens] = tokenizer.encode_pieces([text])  # A template writes its own start token.
+    if isinstance(tokenizer, SubwordTokenizer):
+        _check_known(tokenizer, text, tokens.tolist())
+    return tokens.tolist()
+
+
+def _check_known(tokenizer: SubwordTokenizer, text: str, tokens: list[int]) -> None:
+    """A subword tokenizer drops what it has no token for, without a word. What it only normalises is not lost."""
+    changed = set(text).difference(tokenizer.backend.decode(tokens, skip_special_tokens=False))
+    characters = sorted(filterfalse(str.isspace, changed))
+    restored = map(tokenizer.decode, tokenizer.encode_pieces(characters))
+    if lost := [old for old, new in zip(characters, restored, strict=True) if not new or _BROKEN in new]:
+        raise ValueError(f"The model has no token for {', '.join(map(repr, lost[:10]))}. Leave those characters out.")
+
+
+def encode_end_token(tokenizer: Tokenizer, token: str | int) -> int:
+    if not isinstance(token, str):
+        return token
+    [ids] = tokenizer.encode_pieces([token])
+    if len(ids) != 1:
+        raise ValueError(f"The end token {token!r} is {len(ids)} tokens to this model, but must be one.")
+    return int(ids[0])
+
+
+def render_chat(tokenizer: Tokenizer, messages: Conversation) -> str:
+    """The conversation in the model's own format, up to where the assistant's answer begins."""
+    if not isinstance(tokenizer, SubwordTokenizer) or tokenizer.chat_template is None:
+        raise ValueError("This model has no chat template. Give it plain text to continue.")
+    if not messages or not all(isinstance(each, Mapping) and {"role", "content"} <= each.keys() for each in messages):
+        raise ValueError('A prompt is a string, or a list of messages such as {"role": "user", "content": "Hello"}.')
+    variables = {"messages": list(map(dict, messages)), "add_generation_prompt": True, "tools": None, "documents": None}
+    try:
+        return _compile(tokenizer.chat_template).render(tokenizer.special_tokens or {}, **variables)
+    except Exception as error:  # A template is a stranger's program, and may raise anything.
+        raise ValueError(f"The model's chat template failed: {error}") from None
+
+
+@lru_cache(maxsize=8)
+def _compile(template: str) -> Template:
+    """In a sandbox, which keeps it from Python's internals, with the helpers that templates expect."""
+
+    def refuse(message: str) -> NoReturn:
+        raise TemplateError(message)
+
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML.
+    return sandbox.from_string(template, {"raise_exception": refuse, "strftime_now": time.strftime})
+
+
+def decode_pieces(tokenizer: Tokenizer, prompt: list[int], pieces: Iterable[list[int]]) -> Iterator[str]:
+    """The text that each piece adds, holding back a character until all its bytes are there.
+
+    Each is decoded behind the one before, because some tokenizers drop the space that begins a text.
+    """
+    before, held, text = prompt, [], ""
+    for piece in pieces:
+        held += piece
+        text = tokenizer.decode(before + held)[len(tokenizer.decode(before)) :]
+        if text and not text.endswith(_BROKEN):
+            yield text
+            before, held, text = held, [], ""
+    if text:
+        yield text

@@ -1,0 +1,86 @@
+"""Prompts, conversations and streamed text."""
+
+import dataclasses
+
+import pytest
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from typer.testing import CliRunner
+
+import nnjax
+from nnjax.cli import app
+from nnjax.data.tokenizer import ByteTokenizer, SubwordTokenizer
+from nnjax.generation.text import decode_pieces, render_chat
+from tests.pretrained.examples import example
+
+TEMPLATE = """\
+{% for message in messages %}
+    {% if message.role == 'tool' %}{{ raise_exception('No tools.') }}{% endif %}
+{{ 'b' if message.role == 'user' else 'c' }}{{ message.content }}{{ eos_token }}{% endfor %}
+{{ 'd' if add_generation_prompt }}"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    example("gpt2").export(folder := tmp_path_factory.mktemp("chat"))
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def loaded(folder):
+    return nnjax.load(folder)
+
+
+def test_a_chat_is_the_continuation_of_its_template(loaded):
+    [answer] = loaded.generate("ba<|endoftext|>d", 12, end_tokens=())
+    assert answer
+    assert loaded.generate(["a"], 12, chat=True, end_tokens=()) == [answer]
+    assert loaded.generate([{"role": "user", "content": "a"}], 12, end_tokens=()) == [answer]
+    assert "".join(loaded.stream("a", 12, chat=True, end_tokens=())) == answer
+    assert loaded.generate("a", 12, chat=True, end_tokens=answer[-1]) == [answer.partition(answer[-1])[0]]
+
+
+def test_the_command_prints_the_prompt_or_the_answer_alone(folder, loaded):
+    def output(*arguments):
+        options = "--max-new-tokens=12", "--temperature=1", "--seed=2"
+        return CliRunner().invoke(app, ["generate", str(folder), *arguments, *options], catch_exceptions=False).stdout
+
+    [text], [answer] = (loaded.generate(prompt, 12, seed=2) for prompt in ("ab", "ce<|endoftext|>ba<|endoftext|>d"))
+    assert text and answer
+    assert (output("ab"), output("a", "--system", "e"), output("")) == (f"ab{text}\n", f"{answer}\n", "")
+
+
+def test_a_message_is_data_and_a_template_is_confined(loaded):
+    assert render_chat(loaded.tokenizer, [{"role": "user", "content": "{{ 1 }}<"}]) == "b{{ 1 }}<<|endoftext|>d"
+    for template in "{{ ''.__class__.__name__ }}", "{{ messages.clear() }}":
+        with pytest.raises(ValueError, match="unsafe"):
+            render_chat(dataclasses.replace(loaded.tokenizer, chat_template=template), [{"role": "", "content": ""}])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("", {}, "prompt is empty"),
+        ("a" * 9, {}, "9 tokens, but the model reads at most 8"),
+        ("a?", {}, "no token for '\\?'"),
+        ("a", {"end_tokens": ["ab"]}, "'ab' is 2 tokens"),
+        ([{"role": "tool", "content": "a"}], {}, "No tools"),
+        ([{"text": "a"}], {}, "list of messages"),
+    ],
+)
+def test_mistakes_are_explained(loaded, prompt, options, message):
+    with pytest.raises(ValueError, match=message):
+        loaded.generate(prompt, **options)
+
+
+def test_chat_needs_a_template():
+    with pytest.raises(ValueError, match="no chat template"):
+        example("gpt2").generate("a", chat=True)
+
+
+def test_a_stream_splits_no_character_and_loses_no_space():
+    pieces = decode_pieces(ByteTokenizer(), [97], ([byte] for byte in "é😀!".encode() + b"\xe6"))
+    assert list(pieces) == ["é", "😀", "!", "\N{REPLACEMENT CHARACTER}"]
+    backend = Tokenizer(models.WordLevel({"▁to": 0, "▁be": 1}))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    assert list(decode_pieces(SubwordTokenizer(backend), [0], [[1], [], [0, 1]])) == [" be", " to be"]
