@@ -27,6 +27,7 @@ from nnjax.training.guards import MEMORY_ADVICE, advising_on_memory
 
 def run_training(source: str, overrides: list[str], out: Path | None) -> None:
     sharding.join_hosts()
+    logging.basicConfig(format="%(message)s")
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs a traceback for each error that it also raises.
     recipe = load_recipe(source, overrides)
     run = Run(out.expanduser() if out else Path("runs", f"{Path(source).stem}-{recipe.digest[:8]}"))

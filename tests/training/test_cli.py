@@ -2,6 +2,7 @@
 
 import json
 import re
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from typer.testing import CliRunner
 import nnjax
 from nnjax.cli import app
 from nnjax.cli.display import printable, training_progress
+from nnjax.cli.plot import draw_curves, plot_runs
 from tests import oracles
 
 TEXT = "[red]abc: " * 60
@@ -36,7 +38,16 @@ def text_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("text")
     (folder / "text.txt").write_text(TEXT)
     settings = f"data.path={folder / 'text.txt'}", "model.seq_len=8", "train.steps=40", "train.eval_every=20"
-    result = nnjax_command("train", "shakespeare-cpu", *TINY, *settings, "model.dtype=float32", "--out", folder / "run")
+    result = nnjax_command(
+        "train",
+        "shakespeare-cpu",
+        *TINY,
+        *settings,
+        "model.dtype=float32",
+        "train.tensorboard=true",
+        "--out",
+        folder / "run",
+    )
     assert result.exit_code == 0, result.output
     return folder / "run", result.output
 
@@ -72,6 +83,41 @@ def test_an_existing_run_is_never_overwritten(text_run):
         result = nnjax_command("train", "demo", "--out", out)
         assert (result.exit_code, "already exists" in result.stderr) == (1, True)
     assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+
+def test_other_settings_or_data_are_refused_with_the_difference(text_run, tmp_path):
+    run, _ = text_run
+    result = nnjax_command(
+        "train", run / "config.yaml", "train.seed=1", "model.d_ff=8", "train.log_every=3", "--out", run
+    )
+    differences = ["  model.d_ff: 16 in the run, 8 now", "  train.seed: 0 in the run, 1 now"]
+    assert (result.exit_code, result.stderr.splitlines()[1:]) == (1, differences)
+    (moved := tmp_path / "moved.txt").write_text(TEXT[::-1])
+    assert "other data" in nnjax_command("train", run / "config.yaml", f"data.path={moved}", "--out", run).stderr
+
+    moved.write_text(TEXT)
+    before = metrics_of(run)
+    assert nnjax_command("train", run / "config.yaml", f"data.path={moved}", "--out", run).exit_code == 0
+    assert metrics_of(run) == before
+
+
+def test_tensorboard_gets_the_metrics(text_run):
+    events = min((text_run[0] / "tensorboard").iterdir())
+    assert struct.pack("<f", metrics_of(text_run[0])[-1]["val_loss"]) in events.read_bytes()
+
+
+def test_plot_draws_each_run(text_run, tmp_path):
+    (other := tmp_path / "$\\x$").mkdir()
+    (other / "metrics.jsonl").write_text('{"step": 1, "loss": 2}\n{"step": 2, "loss": null}\n{"step": 3, "lo')
+    training, validation = draw_curves([text_run[0], other], "step").axes
+    assert validation.lines[0].get_xydata().tolist() == [
+        [line["step"], line["val_loss"]] for line in metrics_of(text_run[0]) if "val_loss" in line
+    ]
+    np.testing.assert_array_equal(training.lines[1].get_xydata(), [[1, 2], [2, np.nan]])
+    plot_runs([text_run[0], other], tmp_path / "curves.png", "seconds")
+    assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(ValueError, match="has no metrics"):
+        draw_curves([tmp_path], "step")
 
 
 def test_images_train_and_classify(tmp_path):

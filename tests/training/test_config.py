@@ -14,6 +14,14 @@ def test_the_stored_form_of_a_recipe_reads_back_the_same(tmp_path, name):
     assert (copy.data, copy.optimizer, copy.train) == (recipe.data, recipe.optimizer, recipe.train)
 
 
+def test_the_default_folder_is_the_same_for_commands_that_resume_each_other():
+    digests = [
+        load_recipe("demo", [change]).digest
+        for change in ("train.accumulate=2", "train.seed=0", "train.seed=1", "data.path=a")
+    ]
+    assert (digests[0], len(set(digests))) == (digests[1], 3)
+
+
 def test_overrides_take_their_settings_type():
     overrides = "data.path=2024", "data.flip=true", "optimizer.learning_rate=3e-4", "optimizer.clip_norm=null"
     recipe = load_recipe("mnist-mlp", [*overrides, "model.hidden_sizes=[3,4]", "model.image_size=[5,6]"])

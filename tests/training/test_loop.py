@@ -59,6 +59,39 @@ def test_a_model_is_usable_after_its_training_fails():
     assert model.weight[...] == 1
 
 
+def test_a_gradient_that_is_not_finite_changes_nothing_though_the_loss_is():
+    def objective(model, batch, key):
+        return {"loss": losses.Total(model.weight[...] + jnp.sqrt(batch + 0 * model.weight[...]), 1)}
+
+    skipping, clean = Scalar(), Scalar()
+    history = fit(skipping, optax.adam(0.1), objective, [1.0, 0.0, 1.0].__getitem__, steps=3)
+    fit(clean, optax.adam(0.1), objective, [1.0, 1.0].__getitem__, steps=2)
+    assert (skipping.weight[...], history[-1]["skipped"]) == (clean.weight[...], 1)
+
+
+def test_accumulation_weighs_each_token_alike():
+    def objective(model, slopes, key):
+        return {"loss": losses.Total((model.weight[...] * jnp.nan_to_num(slopes)).sum(), jnp.isfinite(slopes).sum())}
+
+    model, slopes = Scalar(), np.array([[10] + [np.nan] * 8, [0] * 9])
+    fit(model, optax.sgd(1), objective, lambda step: slopes, steps=1, accumulate=2)
+    assert model.weight[...] == -1
+
+
+def test_a_batch_that_all_devices_cannot_share_uses_fewer(caplog):
+    fit(model := Scalar(), optax.sgd(1), squared_error, lambda step: normal(6), steps=1)
+    assert len(model.weight.get_value().devices()) == 3
+    assert "4 devices cannot share a batch of 6 evenly, so training uses 3" in caplog.text
+
+
+def test_running_out_of_memory_suggests_settings():
+    def objective(model, batch, key):
+        return {"loss": losses.Total(jnp.cumsum(jnp.zeros((2**23, 2**23)) + batch, 0).std() * model.weight[...], 1)}
+
+    with pytest.raises(MemoryError, match=r"ran out of memory .* train\.accumulate"):
+        fit(Scalar(), optax.sgd(1), objective, float, steps=1)
+
+
 def test_batch_norm_statistics_are_tracked_and_not_trained():
     model, images = random_model(vit_config(norm="batch", num_layers=1, final_norm=False)), normal(4, 4, 6, 3)
     before = nnx.as_pure(model)

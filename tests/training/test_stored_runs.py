@@ -9,6 +9,8 @@ import pytest
 from PIL import Image
 
 import nnjax
+from nnjax.checkpoint import Run, read_metrics
+from nnjax.cli.training import run_training
 from tests.helpers import assert_close, jit
 
 RUNS = Path(__file__).parents[1] / "runs" / "format-1"
@@ -25,6 +27,16 @@ def test_stored_vit_with_batch_norm():
     loaded, pixels = nnjax.load(RUNS / "vit"), np.full((5, 7, 3), [130, 20, 110], np.uint8)
     for images in pixels, pixels[None] / 255, [Image.fromarray(pixels)]:
         assert loaded.classify(images, top_k=1) == [[("red", pytest.approx(0.69546, abs=1e-4))]]
+
+
+def test_a_stored_run_resumes_where_it_stopped(tmp_path):
+    run = shutil.copytree(RUNS / "stopped", tmp_path / "run")
+    run_training(str(run / "config.yaml"), [f"data.path={run / 'documents.jsonl'}"], run)
+    metrics = read_metrics(run / "metrics.jsonl")
+    assert [line["step"] for line in metrics] == [1, 2, 4, 6, 8, 10]
+    assert_close([line["loss"] for line in metrics[3:]], [5.03956, 4.78847, 4.49605], 1e-4)
+    model, tokenizer = Run(run).load(best=True)
+    assert (tokenizer.decode(tokenizer.encode("one três")), len(tokenizer)) == ("one três", model.config.vocab_size)
 
 
 def edit(run, version=1, **model):

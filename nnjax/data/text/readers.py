@@ -145,7 +145,8 @@ def _chunks(path: Path, file: IO[bytes]) -> Iterator[str]:
     line = 1
     for block in itertools.chain(iter(partial(file.read, _PIECE), b""), [b""]):
         chunk = decoder.decode(block, final=not block)
-        if (at := _first_undecodable(chunk)) is not None:
+        # No text has a NUL, but UTF-16 and most binary files do.
+        if (at := _first_undecodable(chunk)) is not None or (at := chunk.find("\0")) >= 0:
             line += chunk.count("\n", 0, at)
             raise ValueError(
                 f"{path} is not UTF-8 text: line {line} has the byte {ord(chunk[at]) & 255:#x}. "

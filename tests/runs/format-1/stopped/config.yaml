@@ -1,0 +1,57 @@
+model:
+  kind: gpt
+  activation: swiglu
+  dropout: 0.1
+  dtype: float32
+  d_model: 4
+  num_heads: 1
+  d_ff: 4
+  num_layers: 1
+  num_kv_heads: null
+  norm: rms
+  norm_eps: null
+  bias: false
+  vocab_size: 264
+  seq_len: 8
+  positions: rope
+  rope_layout: half
+  rope_base: 10000.0
+  tied_head: true
+data:
+  path: documents.jsonl
+  dataset: null
+  validation_path: null
+  validation_fraction: 0.1
+  tokenizer: bpe
+  vocab_size: 264
+  text_key: text
+  flip: false
+  shift: 0
+  channels_first: null
+optimizer:
+  name: muon_adamw
+  learning_rate: 0.01
+  weight_decay: null
+  clip_norm: 1.0
+  warmup_fraction: 0.05
+  decay_fraction: 0.6
+  decay: linear
+  beta: null
+  b1: null
+  b2: null
+  eps: null
+  momentum: 0.9
+  nesterov: null
+  ns_steps: null
+  adamw_scale: 3.0
+train:
+  steps: 10
+  batch_size: 2
+  accumulate: 1
+  fsdp: false
+  seed: 0
+  log_every: 2
+  eval_every: 300
+  save_every: null
+  tensorboard: false
+  label_smoothing: 0.0
