@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pydantic
 import yaml
@@ -16,7 +16,8 @@ from nnjax.data.images import ImageData, Preprocessing
 from nnjax.data.progress import Track, untracked
 from nnjax.data.text import TextData, read_text
 from nnjax.data.text.cache import digest_of
-from nnjax.data.tokenizer import SubwordTokenizer
+from nnjax.data.tokenizer import SubwordTokenizer, Tokenizer
+from nnjax.loading import describe, load_tokenizer
 from nnjax.models import CONFIGS, GPTConfig, ModelConfig
 from nnjax.training.loop import TrainConfig
 from nnjax.training.optimizer import OptimizerConfig, foreign_options
@@ -34,6 +35,13 @@ _MAY_CHANGE = {
 """The settings in which a recipe may differ from the run that it resumes."""
 
 
+class Base(NamedTuple):
+    """The model that `model.pretrained` names."""
+
+    source: str
+    preprocessor: Preprocessor
+
+
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     model: dict[str, Any]
@@ -41,6 +49,7 @@ class Recipe:
     data: DataConfig
     optimizer: OptimizerConfig
     train: TrainConfig
+    base: Base | None = None
 
     @property
     def outputs_key(self) -> str:
@@ -61,14 +70,14 @@ class Recipe:
 
     def load_data(self, track: Track = untracked, stored: Preprocessor | None = None) -> TextData | ImageData:
         """A run that resumes gives its `stored` preprocessor, so that no tokenizer is trained or fetched again."""
-        config = self.model_config()
-        if isinstance(config, GPTConfig):
-            return TextData.load(
-                self.data, config.seq_len, track, stored if isinstance(stored, SubwordTokenizer) else None
+        config, given = self.model_config(), stored if self.base is None else self.base.preprocessor
+        if not isinstance(config, GPTConfig):
+            return ImageData.load(
+                self.data, config.image_shape, track, given if isinstance(given, Preprocessing) else None
             )
-        return ImageData.load(
-            self.data, config.image_shape, track, stored if isinstance(stored, Preprocessing) else None
-        )
+        if self.base is None and not isinstance(given, SubwordTokenizer):  # Other data may have other characters.
+            given = None if (name := self.data.pretrained_tokenizer) is None else _pretrained_tokenizer(name)
+        return TextData.load(self.data, config.seq_len, track, given if isinstance(given, Tokenizer) else None)
 
     @property
     def settings(self) -> dict[str, dict[str, Any]]:
@@ -93,6 +102,7 @@ class Recipe:
         stated = self.model.get(self.outputs_key) is not None
         ours = self._binding(self.model_config(1 if stated else outputs))
         theirs = _recipe({"kind": model.kind}, stored)._binding(model)
+        theirs["model.pretrained"] = stored.get("pretrained")
         if changed := [key for key in ours if key in theirs and ours[key] != theirs[key]]:
             lines = [f"  {key}: {theirs[key]} in the run, {ours[key]} now" for key in changed]
             heading = f"{run.folder} already exists, with other settings. Give its own to resume it, or another --out."
@@ -107,7 +117,8 @@ class Recipe:
         }
 
     def _sections(self, model: ModelConfig) -> dict[str, dict[str, Any]]:
-        return {"model": {"kind": model.kind, **dataclasses.asdict(model)}, **self.settings}
+        source = self.base and self.base.source
+        return {"model": {"kind": model.kind, "pretrained": source, **dataclasses.asdict(model)}, **self.settings}
 
     def to_yaml(self, model: ModelConfig) -> str:
         """Every setting, defaults included."""
@@ -123,23 +134,38 @@ def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
             sections.get("optimizer", {}).pop(option, None)
     for (section, name), value in changes.items():
         sections.setdefault(section, {})[name] = value
-    names = [field.name for field in dataclasses.fields(Recipe)]
+    names = ["model", "data", "optimizer", "train"]
     if unknown := [section for section in sections if section not in names]:
         raise ValueError(f"There is no section {unknown[0]!r}. {_suggest(unknown[0], names)}")
-    model = {"kind": "gpt", **sections.get("model", {})}
+    model, base = sections.get("model", {}), None
+    if (pretrained := model.pop("pretrained", None)) is not None:
+        if sections.get("data", {}).get("tokenizer") is not None:
+            raise ValueError("model.pretrained brings its own tokenizer. Leave out data.tokenizer.")
+        config, preprocessor = describe(str(pretrained))
+        inherited = {key: value for key, value in dataclasses.asdict(config).items() if key != "num_classes"}
+        model, base = {"kind": config.kind, **inherited, **model}, Base(str(pretrained), preprocessor)
+    model = {"kind": "gpt", **model}
     check_choice("model.kind", model["kind"], list(CONFIGS))
-    recipe = _recipe(model, sections)
+    recipe = _recipe(model, sections, base)
     recipe.model_config()
     return recipe
 
 
-def _recipe(model: dict[str, Any], sections: dict[str, Any]) -> Recipe:
+def _recipe(model: dict[str, Any], sections: dict[str, Any], base: Base | None = None) -> Recipe:
     return Recipe(
         model,
         _validate("data", DataConfig, sections.get("data", {})),
         _validate("optimizer", OptimizerConfig, sections.get("optimizer", {})),
         _validate("train", TrainConfig, sections.get("train", {})),
+        base,
     )
+
+
+def _pretrained_tokenizer(name: str) -> Tokenizer:
+    try:
+        return load_tokenizer(name)
+    except (ValueError, OSError) as error:
+        raise ValueError(f"data.tokenizer is not characters, bytes or bpe, and cannot be loaded: {error}") from error
 
 
 def _parse_override(override: str) -> tuple[tuple[str, str], Any]:

@@ -10,13 +10,13 @@ from typing import Any
 
 import jax
 from filelock import BaseFileLock, FileLock, Timeout
-from flax import nnx
 
 from nnjax.checkpoint.metrics import Metrics, append_metrics, rewind_metrics
 from nnjax.checkpoint.steps import Checkpoints, flush
 from nnjax.data.images import Preprocessing
 from nnjax.data.tokenizer import Tokenizer, tokenizer_from_dict
-from nnjax.models import CONFIGS, Model, ModelConfig, build_model
+from nnjax.models import CONFIGS, Model, ModelConfig, abstract_model
+from nnjax.models.common import named_variables
 from nnjax.sharding import on_first_process
 
 FORMAT = 1
@@ -108,11 +108,8 @@ class Run:
         config, preprocessor = self.description()
         if not (steps := self.checkpoints.ranked() if best else self.checkpoints.steps()):
             raise ValueError(f"{self.folder} has no checkpoint: its training stopped before the first evaluation.")
-        model, device = nnx.eval_shape(lambda: build_model(config)), jax.local_devices()[0]
-        sharding = jax.sharding.SingleDeviceSharding(device)
-        variables = {
-            ".".join(map(str, at)): node for at, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)
-        }
+        model, sharding = abstract_model(config), jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        variables = named_variables(model)
         like = {name: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=sharding) for name, v in variables.items()}
         for name, array in self.checkpoints.restore(self.checkpoints.first_intact(steps), "model", like).items():
             variables[name].set_value(array)

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Iterator
@@ -126,10 +127,11 @@ class Checkpoints:
             raise
         except Exception as error:  # Orbax and TensorStore raise many types, plain Exception among them.
             free = shutil.disk_usage(self.folder.parent).free
+            cause = match[1] if (match := re.search(r"\[OS error (.*?)\]", str(error))) else str(error)[:300]
             self._remove_unfinished()
             raise OSError(
                 f"Could not save checkpoint {step} in {self.folder}, where {free / 1e6:,.0f} MB were free: "
-                f"{str(error).split(' [')[0][:400]}. Earlier checkpoints are intact, and the run can resume from them."
+                f"{cause}. Earlier checkpoints are intact, and the run can resume from them."
             ) from error
 
     def _manifest(self, step: int) -> dict[str, Any]:

@@ -1,7 +1,9 @@
 """What the terminal shows. Users' text is never read as markup or as escape codes."""
 
+import logging
 import os
 import re
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -24,6 +26,26 @@ def console() -> Console:
     """Of several hosts, only the first prints."""
     quiet = bool(os.environ.get("JAX_COORDINATOR_ADDRESS")) and os.environ.get("JAX_PROCESS_ID", "0") != "0"
     return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
+
+
+@contextmanager
+def plain_messages() -> Iterator[None]:
+    """Print nnjax's warnings as bare lines, and none of the tracebacks with which Orbax repeats a failed save."""
+
+    class Printer(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            print(printable(record.getMessage()), file=sys.stderr)
+
+    ours, orbax, printer = logging.getLogger("nnjax"), logging.getLogger("absl"), Printer()
+    before = ours.propagate, orbax.disabled
+    ours.addHandler(printer)
+    ours.propagate, orbax.disabled, hook = False, True, sys.unraisablehook
+    sys.unraisablehook = lambda lost: None if str(lost.exc_value) == "Event loop is closed" else hook(lost)
+    try:
+        yield
+    finally:
+        ours.removeHandler(printer)
+        (ours.propagate, orbax.disabled), sys.unraisablehook = before, hook
 
 
 def track_reading(task: str, items: Iterable[tuple[float, Any]]) -> Iterator[Any]:

@@ -38,7 +38,7 @@ def summary(recipe: Recipe, model: Model, data: TextData | ImageData, layout: La
             causal=isinstance(config, GPTConfig),
             segment_ids=jax.ShapeDtypeStruct(rows, jnp.int32) if packed else None,
             alibi_slopes=ops.alibi_slopes(config.num_heads) if config.positions == "alibi" else None,
-            window=getattr(config, "window", None),
+            window=config.window if isinstance(config, GPTConfig) else None,
         )
     groups = optim.parameter_groups(nnx.state(model, nnx.Param), recipe.optimizer.name)
     lines |= {rule: _abbreviate(names) for rule, names in groups.items()}

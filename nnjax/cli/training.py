@@ -1,6 +1,5 @@
 """`nnjax train`: check everything, say what will run, then train or resume."""
 
-import logging
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,39 +9,38 @@ from pathlib import Path
 
 import jax
 import psutil
-from flax import nnx
 
 from nnjax import sharding
 from nnjax.checkpoint import Metrics, Run, describe
-from nnjax.cli.display import console, printable, track_reading, training_progress
+from nnjax.cli.display import console, plain_messages, printable, track_reading, training_progress
 from nnjax.cli.summary import summary
 from nnjax.config import Recipe, load_recipe
 from nnjax.data.images import ImageData
 from nnjax.data.text import TextData
-from nnjax.models import MLPConfig, Model, build_model
+from nnjax.finetuning import start_from
+from nnjax.models import MLPConfig, Model, abstract_model, build_model
 from nnjax.models.costs import costs, total
 from nnjax.training import classification, fit, next_token
 from nnjax.training.guards import MEMORY_ADVICE, advising_on_memory
 
 
+@plain_messages()
 def run_training(source: str, overrides: list[str], out: Path | None) -> None:
     sharding.join_hosts()
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs a traceback for each error that it also raises.
     recipe = load_recipe(source, overrides)
     run = Run(out.expanduser() if out else Path("runs", f"{Path(source).stem}-{recipe.digest[:8]}"))
     if run.exists():
-        recipe.check_fits(run)
+        with run.locked():
+            recipe.check_fits(run)
     if recipe.train.tensorboard and not find_spec("tensorboardX"):
         raise ValueError("train.tensorboard needs the package tensorboardX. Install nnjax[tensorboard].")
     layout = sharding.Layout.for_rows(recipe.train.batch_size // recipe.train.accumulate, fsdp=recipe.train.fsdp)
     _check_memory(recipe, layout)
     data = recipe.load_data(track_reading, run.description()[1] if run.exists() else None)
-    recipe.model_config(data.num_outputs)
+    model = _initial_model(recipe, data, run, layout)
 
-    with run.locked(), advising_on_memory():
+    with run.locked():
         sharding.on_first_process(partial(_claim, run, recipe, data))
-        model = _initial_model(recipe, data, run, layout)
         console().print(summary(recipe, model, data, layout))
         try:
             _train(recipe, model, data, run, layout)
@@ -59,14 +57,20 @@ def _claim(run: Run, recipe: Recipe, data: TextData | ImageData) -> None:
     if run.exists():
         recipe.check_fits(run, data)
     else:
-        run.create(**recipe.settings, **describe(config, data.preprocessor), data_fingerprint=data.fingerprint)
+        origin = {"pretrained": recipe.base and recipe.base.source, "data_fingerprint": data.fingerprint}
+        run.create(**recipe.settings, **origin, **describe(config, data.preprocessor))
     if not (run.folder / "config.yaml").exists():
         run.write("config.yaml", recipe.to_yaml(config))
 
 
+@advising_on_memory()
 def _initial_model(recipe: Recipe, data: TextData | ImageData, run: Run, layout: sharding.Layout) -> Model:
-    build = partial(build_model, recipe.model_config(data.num_outputs), recipe.train.seed)
-    return nnx.eval_shape(build) if run.checkpoints.steps() else layout.create(build)
+    config, seed = recipe.model_config(data.num_outputs), recipe.train.seed
+    if run.checkpoints.steps():
+        return abstract_model(config)
+    if recipe.base is not None:
+        return layout.place(start_from(recipe.base.source, config, data.preprocessor, seed))
+    return layout.create(partial(build_model, config, seed))
 
 
 def _train(recipe: Recipe, model: Model, data: TextData | ImageData, run: Run, layout: sharding.Layout) -> None:

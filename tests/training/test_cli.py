@@ -19,6 +19,7 @@ import nnjax
 from nnjax.cli import app
 from nnjax.cli.display import printable, training_progress
 from nnjax.cli.plot import draw_curves, plot_runs
+from nnjax.config import load_recipe
 from tests import oracles
 
 TEXT = "[red]abc: " * 60
@@ -99,6 +100,21 @@ def test_other_settings_or_data_are_refused_with_the_difference(text_run, tmp_pa
     before = metrics_of(run)
     assert nnjax_command("train", run / "config.yaml", f"data.path={moved}", "--out", run).exit_code == 0
     assert metrics_of(run) == before
+
+
+def test_a_run_lends_its_weights_or_its_tokenizer(text_run, tmp_path):
+    (text := tmp_path / "text.txt").write_text("abc: " * 60)
+    (recipe := tmp_path / "recipe.yaml").write_text(json.dumps({"model": {"pretrained": str(text_run[0])}}))
+    command = "train", recipe, f"data.path={text}", "train.steps=1", "train.batch_size=1", "--out", tmp_path / "run"
+    assert "model.d_ff is 8, but" in nnjax_command(*command, "model.d_ff=8").stderr
+    assert nnjax_command(*command).exit_code == 0
+    assert "is finished" in nnjax_command(*command).stderr
+    assert load_recipe(str(tmp_path / "run/config.yaml")).base.source == str(text_run[0])
+    before, after = (nnjax.load(run).model.head.kernel[...] for run in (text_run[0], tmp_path / "run"))
+    assert 0 < abs(before - after).max() < 0.01
+
+    data = load_recipe("demo", [f"data.path={text}", f"data.tokenizer={text_run[0]}"]).load_data()
+    assert data.tokenizer.characters == "".join(sorted(set(TEXT)))
 
 
 def test_tensorboard_gets_the_metrics(text_run):

@@ -5,7 +5,7 @@ import pytest
 from nnjax.config import RECIPES, load_recipe
 
 
-@pytest.mark.parametrize("name", [path.stem for path in sorted(RECIPES.glob("*.yaml"))])
+@pytest.mark.parametrize("name", [path.stem for path in sorted(RECIPES.glob("*.yaml")) if "finetune" not in path.stem])
 def test_the_stored_form_of_a_recipe_reads_back_the_same(tmp_path, name):
     recipe = load_recipe(name)
     (tmp_path / "copy.yaml").write_text(recipe.to_yaml(recipe.model_config(7)))

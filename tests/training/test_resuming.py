@@ -90,6 +90,7 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_stands_in(tmp_path,
     assert steps_in(tmp_path) == ["4", "8", "8.damaged"]
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # From the writes that Orbax abandons.
 def test_a_failed_write_is_reported_and_loses_nothing(tmp_path):
     def fill_the_disk(step):
         if step == 5:

@@ -112,7 +112,7 @@ def _documents(path: Path, file: IO[bytes], text_key: str) -> Iterator[Iterable[
     for number, text in records(path, file, text_key):
         if not isinstance(text, str):
             raise ValueError(f"{unit} {number} of {path} has {text!r:.40} as {text_key!r}, but must have text there.")
-        if _first_undecodable(text) is not None:
+        if _first_undecodable(text) >= 0:
             raise ValueError(f"{unit} {number} of {path} is not valid Unicode. Save the file as UTF-8.")
         yield [text[at : at + _PIECE] for at in range(0, len(text), _PIECE)]
 
@@ -131,12 +131,13 @@ def _pieces(documents: Iterable[Iterable[str]]) -> Iterator[Piece]:
             yield from (text, None)
 
 
-def _first_undecodable(text: str) -> int | None:
+def _first_undecodable(text: str) -> int:
+    """The place of a lone surrogate, or −1."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
         return error.start
-    return None
+    return -1
 
 
 def _chunks(path: Path, file: IO[bytes]) -> Iterator[str]:
@@ -146,7 +147,7 @@ def _chunks(path: Path, file: IO[bytes]) -> Iterator[str]:
     for block in itertools.chain(iter(partial(file.read, _PIECE), b""), [b""]):
         chunk = decoder.decode(block, final=not block)
         # No text has a NUL, but UTF-16 and most binary files do.
-        if (at := _first_undecodable(chunk)) is not None or (at := chunk.find("\0")) >= 0:
+        if (at := _first_undecodable(chunk)) >= 0 or (at := chunk.find("\0")) >= 0:
             line += chunk.count("\n", 0, at)
             raise ValueError(
                 f"{path} is not UTF-8 text: line {line} has the byte {ord(chunk[at]) & 255:#x}. "
