@@ -17,7 +17,6 @@ from nnjax.data.progress import Track, untracked
 from nnjax.data.text import TextData, read_text
 from nnjax.data.text.cache import digest_of
 from nnjax.data.tokenizer import SubwordTokenizer, Tokenizer
-from nnjax.loading import describe, load_tokenizer
 from nnjax.models import CONFIGS, GPTConfig, ModelConfig
 from nnjax.training.loop import TrainConfig
 from nnjax.training.optimizer import OptimizerConfig, foreign_options
@@ -139,6 +138,8 @@ def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
         raise ValueError(f"There is no section {unknown[0]!r}. {_suggest(unknown[0], names)}")
     model, base = sections.get("model", {}), None
     if (pretrained := model.pop("pretrained", None)) is not None:
+        from nnjax.loading import describe
+
         if sections.get("data", {}).get("tokenizer") is not None:
             raise ValueError("model.pretrained brings its own tokenizer. Leave out data.tokenizer.")
         config, preprocessor = describe(str(pretrained))
@@ -162,6 +163,8 @@ def _recipe(model: dict[str, Any], sections: dict[str, Any], base: Base | None =
 
 
 def _pretrained_tokenizer(name: str) -> Tokenizer:
+    from nnjax.loading import load_tokenizer
+
     try:
         return load_tokenizer(name)
     except (ValueError, OSError) as error:

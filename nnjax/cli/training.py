@@ -17,7 +17,6 @@ from nnjax.cli.summary import summary
 from nnjax.config import Recipe, load_recipe
 from nnjax.data.images import ImageData
 from nnjax.data.text import TextData
-from nnjax.finetuning import start_from
 from nnjax.models import MLPConfig, Model, abstract_model, build_model
 from nnjax.models.costs import costs, total
 from nnjax.training import classification, fit, next_token
@@ -69,6 +68,8 @@ def _initial_model(recipe: Recipe, data: TextData | ImageData, run: Run, layout:
     if run.checkpoints.steps():
         return abstract_model(config)
     if recipe.base is not None:
+        from nnjax.finetuning import start_from
+
         return layout.place(start_from(recipe.base.source, config, data.preprocessor, seed))
     return layout.create(partial(build_model, config, seed))
 
