@@ -64,7 +64,9 @@ def _positions(blocks: Blocks, q_index: Any, k_index: Any) -> tuple[jax.Array, j
 
 def _scores(q: jax.Array, k: jax.Array, mask: Mask, blocks: Blocks, q_index: Any, k_index: Any) -> jax.Array:
     """One block's scores, with -inf where hidden."""
-    scores = blocks.scale * _product(q, k.mT, q.dtype)
+    # Scaling q saves a pass over the scores, but in half precision it would add a visible rounding.
+    early = q.dtype.itemsize > 2
+    scores = _product(blocks.scale * q, k.mT, q.dtype) if early else blocks.scale * _product(q, k.mT, q.dtype)
     row, column = _positions(blocks, q_index, k_index)
     if mask.slopes is not None:
         slopes = mask.slopes.reshape(*q.shape[:2], blocks.group, 1).repeat(blocks.queries, 2)
@@ -80,15 +82,19 @@ def _scores(q: jax.Array, k: jax.Array, mask: Mask, blocks: Blocks, q_index: Any
 
 
 def _block_gradients(
-    weights: jax.Array, qkv: tuple, out: jax.Array, d_out: jax.Array, mask: Mask, blocks: Blocks, *indices: Any
+    d_scores: jax.Array,
+    weights: jax.Array,
+    d_out: jax.Array,
+    q: jax.Array,
+    k: jax.Array,
+    mask: Mask,
+    blocks: Blocks,
+    *at: Any,
 ) -> tuple:
-    """One block's share of the gradients of q, k, v and the slopes. Only the narrow factors are ever transposed."""
-    q, k, v = qkv
-    delta = jnp.sum(out.astype(weights.dtype) * d_out.astype(weights.dtype), -1, keepdims=True)
-    d_scores = weights * (_product(d_out, v.mT, q.dtype) - delta)
+    """One block's part of the gradients of q, k, v and the slopes. Only the narrow factors are ever transposed."""
     d_slopes = None
     if mask.slopes is not None:
-        by_row = jnp.sum(d_scores * mask.distance(*_positions(blocks, *indices)).astype(weights.dtype), -1)
+        by_row = jnp.sum(d_scores * mask.distance(*_positions(blocks, *at)).astype(weights.dtype), -1)
         d_slopes = -by_row.reshape(*mask.slopes.shape, -1).sum(2)
     dq, dk = _product(d_scores, k, q.dtype), _product(q.mT, d_scores, q.dtype).mT
     return blocks.scale * dq, blocks.scale * dk, _product(d_out.mT, weights, q.dtype).mT, d_slopes
@@ -100,14 +106,17 @@ def _cotangents(gradients: tuple, dtype: Any, mask: Mask) -> tuple:
 
 
 def _one_block_forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, blocks: Blocks) -> tuple[jax.Array, tuple]:
-    weights = online_softmax.average(online_softmax.block_state(_scores(q, k, mask, blocks, 0, 0), lambda w: w))
-    out = _product(weights, v, q.dtype).astype(q.dtype)
-    return out, (weights, (q, k, v), out, mask)
+    _, mass, weights = online_softmax.block_state(_scores(q, k, mask, blocks, 0, 0), lambda weights: weights)
+    share = 1 / jnp.maximum(mass, 1)  # the mass is at least 1, or 0 where nothing is visible
+    out = (_product(weights, v, q.dtype) * share).astype(q.dtype)
+    return out, (weights, share, q, k, v, mask)
 
 
 def _one_block_backward(blocks: Blocks, saved: tuple, d_out: jax.Array) -> tuple:
-    weights, qkv, out, mask = saved
-    return _cotangents(_block_gradients(weights, qkv, out, d_out, mask, blocks, 0, 0), out.dtype, mask)
+    weights, share, q, k, v, mask = saved
+    d_weights = _product(d_out, v.mT, q.dtype)
+    d_scores = weights * share * (d_weights - share * jnp.sum(weights * d_weights, -1, keepdims=True))
+    return _cotangents(_block_gradients(d_scores, weights, d_out * share, q, k, mask, blocks, 0, 0), q.dtype, mask)
 
 
 def _visits(mask: Mask, blocks: Blocks) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -142,11 +151,15 @@ def _fold_backward(blocks: Blocks, saved: tuple, d_out: jax.Array) -> tuple:
 
     def fold_queries(shared: tuple, visit: tuple[jax.Array, ...]) -> tuple[tuple, jax.Array]:
         q_index, start, stop, queries, outs, d_rows, normalizers = visit
+        delta = jnp.sum(outs.astype(normalizers.dtype) * d_rows.astype(normalizers.dtype), -1, keepdims=True)
 
         def fold_keys(k_index: jax.Array, sums: tuple) -> tuple:
-            qkv = queries, _block(k, k_index, blocks.keys), _block(v, k_index, blocks.keys)
-            weights = jnp.exp(_scores(*qkv[:2], mask, blocks, q_index, k_index) - normalizers)
-            dq, dk, dv, d_slopes = _block_gradients(weights, qkv, outs, d_rows, mask, blocks, q_index, k_index)
+            keys, values = (_block(x, k_index, blocks.keys) for x in (k, v))
+            weights = jnp.exp(_scores(queries, keys, mask, blocks, q_index, k_index) - normalizers)
+            d_scores = weights * (_product(d_rows, values.mT, q.dtype) - delta)
+            dq, dk, dv, d_slopes = _block_gradients(
+                d_scores, weights, d_rows, queries, keys, mask, blocks, q_index, k_index
+            )
             d_slopes = jax.tree.map(jnp.add, sums[3], d_slopes)
             return sums[0] + dq, add_to_block(sums[1], k_index, dk), add_to_block(sums[2], k_index, dv), d_slopes
 
