@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Layout:
     def along(self, axis: int | None) -> Sharding:
         """Split on `axis`, or with None whole on every device."""
         if len(self.devices) == 1:
-            return SingleDeviceSharding(self.devices[0])
+            return make_single_device_sharding(self.devices[0])
         return NamedSharding(self._mesh, jax.P() if axis is None else jax.P(*[None] * axis, "data"))
 
     def shardings(self, state: Any) -> Any:

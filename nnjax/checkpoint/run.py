@@ -17,7 +17,7 @@ from nnjax.data.images import Preprocessing
 from nnjax.data.tokenizer import Tokenizer, tokenizer_from_dict
 from nnjax.models import CONFIGS, Model, ModelConfig, abstract_model
 from nnjax.models.common import named_variables
-from nnjax.sharding import on_first_process
+from nnjax.sharding import Layout, on_first_process
 
 FORMAT = 1
 Preprocessor = Tokenizer | Preprocessing
@@ -108,9 +108,9 @@ class Run:
         config, preprocessor = self.description()
         if not (steps := self.checkpoints.ranked() if best else self.checkpoints.steps()):
             raise ValueError(f"{self.folder} has no checkpoint: its training stopped before the first evaluation.")
-        model, sharding = abstract_model(config), jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+        model, layout = abstract_model(config), Layout(jax.local_devices()[:1])
         variables = named_variables(model)
-        like = {name: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=sharding) for name, v in variables.items()}
+        like = layout.abstract({name: variable.get_value() for name, variable in variables.items()})
         for name, array in self.checkpoints.restore(self.checkpoints.first_intact(steps), "model", like).items():
             variables[name].set_value(array)
         return model, preprocessor

@@ -65,7 +65,7 @@ class Checkpoints:
         """A tree like `like`, whose leaves give the shapes and shardings, whichever devices wrote it."""
         path, wanted = self.folder / str(step) / item, _named(like)
         with ocp.PyTreeCheckpointer() as reader:
-            stored = reader.metadata(path).item_metadata.tree if path.exists() else {}
+            stored = reader.handler.metadata(path).tree if path.exists() else {}
             if missing := sorted(wanted.keys() - stored.keys()):
                 raise ValueError(f"{path} lacks {missing[0]}, which the {item} calls for.")
             if extra := sorted(stored.keys() - wanted.keys()):

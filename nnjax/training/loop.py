@@ -108,9 +108,8 @@ def fit(
             outcomes, scores = [], {}
             if evaluating:
                 trainer.update_model()
-                scores = {
-                    f"val_{name}": mean for name, mean in trainer.evaluate(validation() if validation else ()).items()
-                }
+                means = trainer.evaluate(validation() if validation else ())
+                scores = {f"val_{name}": mean for name, mean in means.items()}
                 if not math.isfinite(scores.get("val_loss", 0)):
                     raise diverged(step, "the validation loss is not finite")
             seconds = round(time.perf_counter() - start, 3)
