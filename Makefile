@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo install test test-slow test-gpu lint
+.PHONY: demo install test test-slow test-parity test-gpu lint
 
 demo: install
 	$(BIN)/nnjax train demo --out $(RUN)
@@ -15,11 +15,14 @@ test: install
 	JAX_PLATFORMS=cpu $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m "not slow"
 
 test-slow: install
-	JAX_PLATFORMS=cpu $(BIN)/pytest -m slow
+	JAX_PLATFORMS=cpu $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal -m slow
+
+test-parity: install $(VENV)/installed-parity
+	JAX_PLATFORMS=cpu $(BIN)/pytest tests/parity
 
 # JAX_PLATFORMS makes a missing GPU an error, where the GPU tests would otherwise skip.
 test-gpu: install $(VENV)/installed-cuda
-	JAX_PLATFORMS=cuda,cpu $(BIN)/pytest -m "not slow"
+	JAX_PLATFORMS=cuda,cpu $(BIN)/pytest
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .

@@ -223,8 +223,8 @@ def alibi_slopes(heads: int) -> Float[Array, " heads"]:
 
 def decode_attention(
     q: Float[Array, "batch heads width"],
-    keys: Float[Array, "batch kv_heads capacity width"],
-    values: Float[Array, "batch kv_heads capacity width"],
+    keys: Float[Array, "batch*kv_heads capacity width"],
+    values: Float[Array, "batch*kv_heads capacity width"],
     first: Int[Array, " batch"],
     last: Int[Array, ""],
     alibi_slopes: Float[Array, " heads"] | None = None,
@@ -233,14 +233,13 @@ def decode_attention(
 
     The other slots must hold finite values, which change nothing.
     """
-    batch, kv_heads, capacity, width = keys.shape
-    grouped, wide = q.reshape(batch, kv_heads, -1, width), jnp.promote_types(q.dtype, jnp.float32)
-    scores = jnp.einsum("bhkd,bhgd->bhgk", keys, grouped, preferred_element_type=wide) * width**-0.5
-    slots = jnp.arange(capacity)[None, None, None]
+    (groups, capacity, width), wide = keys.shape, jnp.promote_types(q.dtype, jnp.float32)
+    scores = jnp.einsum("gkd,ghd->ghk", keys, q.reshape(groups, -1, width), preferred_element_type=wide)
+    scores, slots = scores.reshape(*q.shape[:2], capacity) * width**-0.5, jnp.arange(capacity)[None, None]
     if alibi_slopes is not None:
-        scores -= alibi_slopes.reshape(1, kv_heads, -1, 1) * (last - slots)
-    weights = jax.nn.softmax(jnp.where((first[:, None, None, None] <= slots) & (slots <= last), scores, -jnp.inf))
-    return jnp.einsum("bhgk,bhkd->bhgd", weights.astype(values.dtype), values).reshape(q.shape)
+        scores -= alibi_slopes[None, :, None] * (last - slots)
+    weights = jax.nn.softmax(jnp.where((first[:, None, None] <= slots) & (slots <= last), scores, -jnp.inf))
+    return (weights.astype(values.dtype).reshape(groups, -1, capacity) @ values).reshape(q.shape)
 
 
 def dropout(x: Array, rate: float, key: PRNGKeyArray | None) -> Array:

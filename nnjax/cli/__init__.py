@@ -1,5 +1,6 @@
 """The `nnjax` command. Each subcommand imports what it needs, so that `--help` loads no JAX."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -31,6 +32,12 @@ def _errors_as_messages() -> Iterator[None]:
     except (ValueError, OSError, FloatingPointError, MemoryError) as error:
         typer.echo(printable(f"Error: {error}"), err=True)
         raise typer.Exit(1) from None
+
+
+@app.callback()
+def _before_each_command() -> None:
+    # Importing and tracing make many long-lived objects, which the collector would scan again and again.
+    gc.set_threshold(100_000)
 
 
 @app.command()

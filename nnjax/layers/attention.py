@@ -134,10 +134,13 @@ class MultiHeadAttention:
 
 
 class AttentionCache(NamedTuple):
-    """What decoding computes once. Heads come before slots, so that each head's keys are read in one sweep."""
+    """What decoding computes once.
 
-    keys: Float[Array, "batch kv_heads capacity width"]
-    values: Float[Array, "batch kv_heads capacity width"]
+    Batch and heads share an axis: with an axis of length one, XLA copies the whole cache for every token.
+    """
+
+    keys: Float[Array, "batch*kv_heads capacity width"]
+    values: Float[Array, "batch*kv_heads capacity width"]
     projection: Linear | None
     """Query, key and value side by side, to save an accelerator two launches a token. A CPU would gain nothing."""
 
@@ -154,8 +157,8 @@ class CausalSelfAttention(MultiHeadAttention):
         """The output, and a cache whose first slots hold `x`. A negative position marks padding."""
         q, k, v = self._rotate(*self._project(x, x), positions)
         heads = self._attend_within(q, k, v, jnp.where(positions < 0, -1, 0))
-        spare = [(0, 0), (0, 0), (0, capacity - x.shape[1]), (0, 0)]
-        keys, values = (jnp.pad(part.swapaxes(1, 2), spare) for part in (k, v))
+        spare = [(0, 0), (0, capacity - x.shape[1]), (0, 0)]
+        keys, values = (jnp.pad(_by_head(part), spare) for part in (k, v))
         projection = None
         if jax.default_backend() != "cpu":
             projection = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), self.query, self.key, self.value)
@@ -172,12 +175,16 @@ class CausalSelfAttention(MultiHeadAttention):
             parts = self._in_heads(*jnp.split(cache.projection(x), [d_model, d_model + kv_width], -1))
         q, k, v = self._rotate(*parts, (slot - first)[:, None])
         keys, values = (
-            jax.lax.dynamic_update_slice_in_dim(stored, new.swapaxes(1, 2), slot, 2, allow_negative_indices=False)
+            jax.lax.dynamic_update_slice_in_dim(stored, _by_head(new), slot, 1, allow_negative_indices=False)
             for stored, new in ((cache.keys, k), (cache.values, v))
         )
         first = first if self.window is None else jnp.maximum(first, slot - self.window + 1)
         heads = ops.decode_attention(q[:, 0], keys, values, first, slot, self._slopes)
         return self.output(heads.reshape(x.shape)), cache._replace(keys=keys, values=values)
+
+
+def _by_head(x: Float[Array, "batch length heads width"]) -> Float[Array, "batch*heads length width"]:
+    return jax.lax.collapse(x.swapaxes(1, 2), 0, 2)
 
 
 def key_value_width(d_model: int, num_heads: int, num_kv_heads: int | None) -> int:

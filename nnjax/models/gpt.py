@@ -145,7 +145,7 @@ class GPT(nnx.Module):
         for block, own in zip(model.blocks, before, strict=True):
             x, own = block.decode(x, own, first, slot)
             after.append(own)
-        return model._next_logits(jnp.where(slot < own.keys.shape[2], x, jnp.nan)), Cache(after, first, slot + 1)
+        return model._next_logits(jnp.where(slot < own.keys.shape[1], x, jnp.nan)), Cache(after, first, slot + 1)
 
     def _embed(self, tokens: Array, positions: Array | None) -> Array:
         x = self.token_embedding(tokens)

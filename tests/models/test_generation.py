@@ -49,7 +49,7 @@ def test_prompts_together_and_alone_give_the_logits_of_a_full_pass(scheme):
         assert np.isnan(logits).all(), "a ninth token does not fit"
 
 
-@pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme["positions"])
+@pytest.mark.parametrize("scheme", [SCHEMES[0], *(pytest.param(each, marks=pytest.mark.slow) for each in SCHEMES[1:])])
 def test_unequal_prompts_continue_as_if_alone_and_past_the_context(scheme):
     model = random_model(gpt_config(**scheme, num_layers=1))
     for prompts in [[1, 2], [5, 4, 3, 2, 9]], [[3], list(range(11))]:
@@ -58,6 +58,7 @@ def test_unequal_prompts_continue_as_if_alone_and_past_the_context(scheme):
             assert generate(model, prompts, 12, temperature=0, **options) == expected
 
 
+@pytest.mark.slow
 def test_the_loop_of_accelerators_gives_the_same_tokens(monkeypatch):
     """It takes several steps a call, and joins the projections."""
     model = random_model(gpt_config(num_kv_heads=1, num_layers=1, seq_len=24, positions="rope"))
@@ -78,6 +79,7 @@ def test_each_row_stops_before_its_end_token():
     assert generate(model, prompts, 30, temperature=5, seed=1) != whole
 
 
+@pytest.mark.slow
 def test_other_prompts_and_numbers_compile_nothing():
     config = gpt_config(num_layers=1, seq_len=300)
     generate(random_model(config), [[1]], 5, temperature=0.5, top_p=0.5)
@@ -86,6 +88,7 @@ def test_other_prompts_and_numbers_compile_nothing():
     assert (len(row), loop._prefill._cache_size(), loop._decode._cache_size()) == (200, *compiled)
 
 
+@pytest.mark.slow
 def test_spare_ids_are_never_drawn():
     [row] = generate(random_model(gpt_config(num_layers=1)), [[1]], 60, temperature=9, vocab_size=3)
     assert set(row) == {0, 1, 2}
@@ -108,7 +111,7 @@ def test_damaged_weights_give_an_error_and_no_text():
     model = random_model(gpt_config(num_layers=1))
     model.final_norm.scale.set_value(np.full(8, np.nan, np.float32))
     with pytest.raises(FloatingPointError, match="not finite"):
-        generate(model, [[1, 2], [3]], 3)
+        generate(model, [[1, 2], [3]], 3, temperature=5)
 
 
 @pytest.mark.parametrize(

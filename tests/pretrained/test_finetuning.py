@@ -1,6 +1,7 @@
 """Starting from a model, and scoring one."""
 
 import dataclasses
+import shutil
 
 import jax
 import numpy as np
@@ -16,7 +17,7 @@ from nnjax.cli import app
 from nnjax.finetuning import describe, start_from
 from tests import oracles
 from tests.helpers import assert_close, jit
-from tests.pretrained.examples import example
+from tests.pretrained.examples import CONFIGS, example
 
 
 def test_a_shorter_context_keeps_the_logits_and_other_changes_are_refused(tmp_path):
@@ -74,3 +75,31 @@ def test_accuracy_matches_classes_by_name_or_number(tmp_path):
     folder.rename(tmp_path / "images" / "cat")
     with pytest.raises(ValueError, match=r"has the classes \['cat'\]"):
         nnjax.evaluate(loaded, tmp_path / "images")
+
+
+def finetune(recipe, name, tmp_path, *settings):
+    example(name).export(tmp_path / "base")
+    arguments = f"model.pretrained={tmp_path / 'base'}", "train.steps=40", "optimizer.learning_rate=0.02", *settings
+    result = CliRunner().invoke(app, ["train", recipe, *arguments, "--out", str(tmp_path / "run")])
+    assert result.exit_code == 0, result.output
+    shutil.rmtree(tmp_path / "base")
+    assert CliRunner().invoke(app, ["export", str(tmp_path / "run"), str(tmp_path / "new"), "--best"]).exit_code == 0
+    return nnjax.load(tmp_path / "new")
+
+
+@pytest.mark.slow
+def test_the_text_recipe_learns_and_keeps_the_models_settings(tmp_path):
+    (tmp_path / "text.txt").write_text("abcde " * 100)
+    tuned = finetune("finetune-text", "llama", tmp_path, f"data.path={tmp_path / 'text.txt'}", "model.seq_len=8")
+    assert tuned.generate("ab", 10, temperature=0) == ["cde abcde "]
+    assert (tuned.model.config.rope_scaling, tuned.end_tokens) == (CONFIGS["llama"].rope_scaling, (10,))
+
+
+@pytest.mark.slow
+def test_the_image_recipe_learns_new_classes(tmp_path):
+    labels = np.arange(40) % 2
+    images = np.random.default_rng(0).integers(50, size=(40, 6, 6, 3)) + 200 * labels[:, None, None, None]
+    np.savez(tmp_path / "images.npz", images=images, labels=np.array(["dark", "light"])[labels])
+    tuned = finetune("finetune-images", "vit", tmp_path, f"data.path={tmp_path / 'images.npz'}")
+    assert tuned.preprocessing == dataclasses.replace(example("vit").preprocessing, classes=("dark", "light"))
+    assert nnjax.evaluate(tuned, tmp_path / "images.npz")["accuracy"] == 1

@@ -68,6 +68,7 @@ def test_shards_without_a_prefix_and_with_buffers(folders, copy):
         nnjax.load(folder)
 
 
+@pytest.mark.slow
 def test_bfloat16_in_memory_and_on_disk(folders, tmp_path):
     half = nnjax.load(folders / "llama", jnp.bfloat16)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(half.model)} == {half.model.config.dtype} == {"bfloat16"}
