@@ -15,7 +15,7 @@ from nnjax.generation.sampling import Sampler
 from nnjax.models.gpt import GPT, Cache
 
 _SHORTEST_PREFILL = 32
-_SHORTEST_CACHE = 256
+_SHORTEST_CACHE = 128
 # A loop of fixed length never waits for the host, but may run past the end, which only a CPU would notice.
 _STEPS_ON_ACCELERATORS = 16
 

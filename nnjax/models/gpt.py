@@ -156,5 +156,6 @@ class GPT(nnx.Module):
         hidden = self.final_norm(x[:, 0])
         if self.head is not None:
             return self.head(hidden)
-        # For one row, a CPU takes six times as long with the table on the right.
-        return (self.token_embedding.embedding.astype(hidden.dtype) @ hidden.T).T
+        # For a few rows, a CPU takes up to six times as long with the table on the right, where XLA would move it.
+        table, in_place = self.token_embedding.embedding.astype(hidden.dtype), jax.lax.optimization_barrier
+        return in_place(table @ in_place(hidden.T)).T
