@@ -127,7 +127,8 @@ class Checkpoints:
             raise
         except Exception as error:  # Orbax and TensorStore raise many types, plain Exception among them.
             free = shutil.disk_usage(self.folder.parent).free
-            cause = match[1] if (match := re.search(r"\[OS error (.*?)\]", str(error))) else str(error)[:300]
+            code = re.search(r"os_error_code='(\d+)'", str(error))
+            cause = os.strerror(int(code[1])) if code else str(error)[:300]
             self._remove_unfinished()
             raise OSError(
                 f"Could not save checkpoint {step} in {self.folder}, where {free / 1e6:,.0f} MB were free: "

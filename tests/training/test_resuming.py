@@ -100,7 +100,9 @@ def test_a_failed_write_is_reported_and_loses_nothing(tmp_path):
     with pytest.raises(ZeroDivisionError):
         train(tmp_path, fail_at(5), Regression(2**17))
     try:
-        with pytest.raises(OSError, match=r"Could not save checkpoint 8 .* Earlier checkpoints are intact"):
+        with pytest.raises(
+            OSError, match=r"Could not save checkpoint 8 .*: File too large. Earlier checkpoints are intact"
+        ):
             train(tmp_path, fill_the_disk, Regression(2**17))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
