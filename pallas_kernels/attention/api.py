@@ -106,13 +106,16 @@ def _attend(
         segment_ids = _as_int32(segment_ids, jnp)
     mask = Mask.describe(q.shape[1], k.shape[1], causal, window, segment_ids, slopes)
 
-    attend = fold = functools.partial((reference if backend == "reference" else xla).attend, scale=scale)
+    attend = functools.partial((reference if backend == "reference" else xla).attend, scale=scale)
     if backend in _KERNELS:
         module, platform = _KERNELS[backend]
-        passes = importlib.import_module(f"{__package__}.{module}")
-        attend = functools.partial(transforms.differentiable, passes, scale=scale, deterministic=deterministic)
-        if automatic:  # the arrays may yet turn out to live on the CPU of a machine with an accelerator
-            attend = functools.partial(jax.lax.platform_dependent, default=fold, **{platform: attend})
+        attend = functools.partial(
+            transforms.differentiable,
+            importlib.import_module(f"{__package__}.{module}"),
+            scale=scale,
+            deterministic=deterministic,
+            platform=platform if automatic else None,  # the arrays may yet be on the CPU of a machine with a GPU
+        )
     return transforms.on_each_device(attend, q, k, v, mask)
 
 

@@ -20,17 +20,30 @@ from pallas_kernels.attention.mask import Mask
 
 
 def differentiable(
-    passes: ModuleType, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scale: float, deterministic: bool
+    passes: ModuleType,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: Mask,
+    scale: float,
+    deterministic: bool,
+    platform: str | None = None,
 ) -> jax.Array:
-    """Attention through a backend's `forward` and `backward`. Slopes that are being learnt go to the XLA fold."""
+    """Attention through a backend's `forward` and `backward`.
+
+    The XLA fold takes over if the slopes are being learnt, or if the call is compiled for another `platform`.
+    """
+    fold = functools.partial(xla.attend, scale=scale)
     forward = _independent(functools.partial(passes.forward, scale=scale))
     backward = _independent(functools.partial(passes.backward, scale=scale, deterministic=deterministic))
+    if platform is not None:
+        forward, backward = _only_on(platform, jax.jit(forward), backward, fold)
 
     def saving_forward(*primals: Any) -> tuple[jax.Array, tuple]:
         arguments = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
         slopes = primals[3].slopes
         if slopes is not None and slopes.perturbed:
-            out, pullback = jax.vjp(functools.partial(xla.attend, scale=scale), *arguments)
+            out, pullback = jax.vjp(fold, *arguments)
             return out, (pullback,)
         out, saved = forward(*arguments)
         return out, (*arguments, out, saved)
@@ -43,6 +56,22 @@ def differentiable(
     attend = jax.custom_vjp(lambda *arguments: forward(*arguments)[0])
     attend.defvjp(saving_forward, gradients, symbolic_zeros=True)
     return attend(q, k, v, mask)
+
+
+def _only_on(platform: str, forward: Callable, backward: Callable, fold: Callable) -> tuple[Callable, Callable]:
+    """Both passes, with `fold` on other platforms. It saves nothing, or the kernel would save zeros in its place."""
+
+    def fold_forward(*arguments: Any) -> tuple[jax.Array, tuple]:
+        blanks = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(forward, *arguments)[1])
+        return fold(*arguments), _vary_together(blanks, arguments[0])
+
+    def fold_backward(q: Any, k: Any, v: Any, mask: Mask, out: Any, saved: tuple, d_out: Any) -> tuple:
+        return jax.vjp(lambda *qkv: fold(*qkv, mask), q, k, v)[1](d_out)
+
+    return (
+        functools.partial(jax.lax.platform_dependent, default=fold_forward, **{platform: forward}),
+        functools.partial(jax.lax.platform_dependent, default=fold_backward, **{platform: backward}),
+    )
 
 
 def on_each_device(attend: Callable[..., jax.Array], q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> jax.Array:

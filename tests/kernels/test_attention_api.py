@@ -93,6 +93,15 @@ def test_wide_ids_stay_distinct():
     assert relative_error(attention(q, k, v, segment_ids=ids), oracle(*inputs, segment_ids=ids)[0]) < 1e-3
 
 
+def test_a_default_kernel_gives_way_on_the_cpu_and_saves_no_scores():
+    with jax.default_device("cpu"), assume_target("tpu"):
+        q, k, v, d_out = inputs = random_inputs(1, 100, 100, 2, 1, 8, jnp.bfloat16)
+        out, pullback = jax.vjp(functools.partial(attention, causal=True), q, k, v)
+        assert max(np.size(saved) for saved in jax.tree.leaves(pullback)) == q.size
+        for actual, expected in zip((out, *pullback(d_out)), oracle(*inputs, causal=True), strict=True):
+            assert relative_error(actual, expected) < 8e-3
+
+
 def test_no_keys_give_zero():
     out = attention(jnp.ones((1, 3, 2, 8)), *[jnp.ones((1, 0, 2, 8))] * 2)
     np.testing.assert_array_equal(out, np.zeros((1, 3, 2, 8)))

@@ -80,16 +80,20 @@ class DensePasses:
     @staticmethod
     def forward(q, k, v, mask, scale):
         flip = functools.partial(jax.tree.map, lambda x: x[::-1])
-        return flip(reference.attend(*flip((q, k, v, mask)), scale)), ()
+        return flip(reference.attend(*flip((q, k, v, mask)), scale)), (q[..., 0].swapaxes(1, 2),)
 
     @staticmethod
     def backward(q, k, v, mask, out, saved, d_out, scale, deterministic):
         return jax.vjp(lambda *qkv: DensePasses.forward(*qkv, mask, scale)[0], q, k, v)[1](d_out)
 
 
-def through_opaque_kernel(q, k, v, segment_ids):
-    kernel = functools.partial(transforms.differentiable, DensePasses, scale=0.25, deterministic=False)
+def through_opaque_kernel(q, k, v, segment_ids, **options):
+    kernel = functools.partial(transforms.differentiable, DensePasses, scale=0.25, deterministic=False, **options)
     return transforms.on_each_device(kernel, q, k, v, Mask.describe(q.shape[1], k.shape[1], True, None, segment_ids))
+
+
+def through_kernel_for_another_platform(q, k, v, segment_ids):
+    return through_opaque_kernel(q, k, v, segment_ids, platform="tpu")
 
 
 def through_fold(q, k, v, segment_ids):
@@ -117,7 +121,7 @@ def test_sharded_batch_and_heads_are_not_gathered(attend, axis_type, key_heads):
     assert actual[0].sharding.is_equivalent_to(inputs[0].sharding, 4)
 
 
-@pytest.mark.parametrize("attend", [through_fold, through_opaque_kernel])
+@pytest.mark.parametrize("attend", [through_fold, through_opaque_kernel, through_kernel_for_another_platform])
 def test_inside_a_callers_shard_map(attend):
     mesh, specs, inputs, expected = sharded_inputs(AxisType.Explicit, 1)
     local = jax.shard_map(attend, mesh=mesh, in_specs=(*specs[:3], specs[4]), out_specs=specs[0])
