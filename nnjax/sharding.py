@@ -78,8 +78,8 @@ class Layout:
 
     def share_out(self, batch: T) -> T:
         """Spread this process's rows of a batch over its devices. Scalars go to all, as do rows that do not divide."""
-        if len(self.devices) == 1:
-            return batch
+        if len(self.devices) == 1:  # A CPU reads the arrays where they are.
+            return batch if self.devices[0].platform == "cpu" else jax.device_put(batch, self.devices[0])
 
         def put(array: Any) -> jax.Array:
             if jax.process_count() > 1:

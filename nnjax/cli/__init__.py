@@ -1,6 +1,7 @@
 """The `nnjax` command. Each subcommand imports what it needs, so that `--help` loads no JAX."""
 
 import gc
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -10,6 +11,7 @@ from typing import Annotated, Literal
 import typer
 
 from nnjax.cli.display import printable, track_reading
+from nnjax.data.cache import cache_location
 
 app = typer.Typer(
     help="Train, fine-tune and run GPT, ViT and MLP models.",
@@ -38,6 +40,10 @@ def _errors_as_messages() -> Iterator[None]:
 def _before_each_command() -> None:
     # Importing and tracing make many long-lived objects, which the collector would scan again and again.
     gc.set_threshold(100_000)
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # JAX reads these when a command first imports it.
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(cache_location() / "compiled")
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 @app.command()

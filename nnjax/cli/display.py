@@ -63,8 +63,13 @@ def track_reading(task: str, items: Iterable[tuple[float, Any]]) -> Iterator[Any
 
 
 @contextmanager
-def training_progress(steps: int, per_step: int, unit: str) -> Iterator[Callable[[dict[str, float]], None]]:
-    """A function that shows metrics: on a bar in a terminal, and as occasional lines elsewhere."""
+def training_progress(
+    steps: int, per_step: int, unit: str, seconds_at_peak: float | None = None
+) -> Iterator[Callable[[dict[str, float]], None]]:
+    """A function that shows metrics: on a bar in a terminal, and as occasional lines elsewhere.
+
+    `seconds_at_peak` is the time of a step's operations at the devices' highest rate, where that is known.
+    """
     terminal = console()
     columns = progress.BarColumn(), progress.TextColumn("{task.description}", markup=False)
     bar = progress.Progress(*columns, console=terminal, transient=True, disable=not terminal.is_terminal)
@@ -79,7 +84,9 @@ def training_progress(steps: int, per_step: int, unit: str) -> Iterator[Callable
         parts = [f"step {step}/{steps}", f"loss {metrics['loss']:.4f}"]
         if seconds > first["seconds"]:
             rate = (step - first["step"]) / (seconds - first["seconds"])
-            parts += [f"{rate * per_step:,.0f} {unit}/s", f"{timedelta(seconds=round((steps - step) / rate))} left"]
+            parts.append(f"{rate * per_step:,.0f} {unit}/s")
+            parts += [f"{rate * seconds_at_peak:.0%} MFU"] if seconds_at_peak else []
+            parts.append(f"{timedelta(seconds=round((steps - step) / rate))} left")
         bar.update(task, completed=step, description="  ".join(parts))
         results = [f"{name} {value:.4f}" for name, value in metrics.items() if name.startswith("val_")]
         if "skipped" in metrics:

@@ -13,6 +13,7 @@ import psutil
 from nnjax import sharding
 from nnjax.checkpoint import Metrics, Run, describe
 from nnjax.cli.display import console, plain_messages, printable, track_reading, training_progress
+from nnjax.cli.peaks import peak_flops
 from nnjax.cli.summary import summary
 from nnjax.config import Recipe, load_recipe
 from nnjax.data.images import ImageData
@@ -80,9 +81,11 @@ def _train(recipe: Recipe, model: Model, data: TextData | ImageData, run: Run, l
         objective, per_example, unit = next_token(train.label_smoothing), data.seq_len, "tokens"
     else:
         objective, per_example, unit = classification(data.preprocessing.normalize, train.label_smoothing), 1, "images"
-    part = train.batch_size // train.accumulate
+    part, cost = train.batch_size // train.accumulate, total(costs(model.config))
+    peak = peak_flops(layout.devices[0].device_kind)
+    seconds_at_peak = peak and train.batch_size * (cost.forward + cost.backward) / (peak * len(layout.devices))
     with (
-        training_progress(train.steps, train.batch_size * per_example, unit) as show,
+        training_progress(train.steps, train.batch_size * per_example, unit, seconds_at_peak) as show,
         _tensorboard(run, train.tensorboard and jax.process_index() == 0) as record,
     ):
 

@@ -1,6 +1,5 @@
 """The datasets that recipes name."""
 
-import os
 import string
 import sys
 import sysconfig
@@ -8,6 +7,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+
+from nnjax.data.cache import cache_folder
 
 SHAKESPEARE_URL = "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/"
 SHAKESPEARE_FILES = {"input.txt": "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"}
@@ -24,12 +25,6 @@ class Dataset(NamedTuple):
     fetch: Callable[[], Path]
     num_outputs: int | None
     """The number of its characters or classes, if that is known without reading it."""
-
-
-def cache_folder() -> Path:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "nnjax"
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder
 
 
 def download(name: str, url: str, checksums: dict[str, str]) -> Path:

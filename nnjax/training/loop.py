@@ -94,10 +94,10 @@ def fit(
             trainer.start()
         cleanup.callback(trainer.update_model)
 
-        history, outcomes, stop = [], [], 0
+        batch, history, outcomes, stop = layout.share_out(batch), [], [], 0
         for step in range(done + 1, steps + 1):
             outcomes.append(trainer.step(batch, step))
-            batch = batch_at(step) if step < steps else None
+            batch = layout.share_out(batch_at(step)) if step < steps else None  # It travels while this step runs.
             evaluating = step % eval_every == 0 or step == steps
             reporting = evaluating or step % log_every == 0 or step == 1
             saving = evaluating or step % (save_every or steps) == 0

@@ -42,7 +42,8 @@ class Trainer:
         self._state = State(weights, checkpoints.restore(step, "optimizer", like))
 
     def step(self, batch: Any, step: int) -> Outcome:
-        self._state, outcome = self._train_step(self._state, self._layout.share_out(batch), step)
+        """Returns before the devices have finished. `Layout.share_out` must have placed the batch."""
+        self._state, outcome = self._train_step(self._state, batch, step)
         return outcome
 
     def evaluate(self, batches: Iterable[Any]) -> Metrics:

@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nnjax.data.batches import IGNORED
+from nnjax.data.cache import cache_folder
 from nnjax.data.config import DataConfig
-from nnjax.data.datasets import cache_folder
 from nnjax.data.progress import untracked
 from nnjax.data.text import TextData, evaluation_batches, read_documents
 from nnjax.data.text.cache import Tokens

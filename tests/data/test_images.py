@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from nnjax.data.batches import IGNORED
+from nnjax.data.batches import IGNORED, Batch
 from nnjax.data.config import DataConfig
 from nnjax.data.images import ImageData
 from nnjax.data.images.dataset import augment
@@ -240,6 +240,18 @@ def test_batches_and_normalisation(tmp_path):
 def test_augmentation_reaches_every_flip_and_shift_and_no_other():
     images = np.zeros((400, 5, 8, 1), np.uint8)
     images[:, 2, 1] = 255
-    _, rows, columns, _ = augment(images, np.random.default_rng(0), flip=True, shift=1).nonzero()
+    split = Batch(images, np.zeros(400, int))
+    data = ImageData(None, split, split, DataConfig(flip=True, shift=1))
+    _, rows, columns, _ = data.training_batch(400, seed=0, step=0).inputs.nonzero()
     assert len(rows) == 400
     assert set(zip(rows, columns, strict=True)) == {(row, column) for row in (1, 2, 3) for column in (0, 1, 2, 5, 6, 7)}
+
+
+def test_augmenting_equals_padding_cropping_and_mirroring():
+    random, images = np.random.default_rng(0), COLOUR[:, :4]
+    chosen, moves, mirrored = random.integers(6, size=99), random.integers(-3, 4, (99, 2)), random.random(99) < 0.5
+    padded = np.pad(images, [(0, 0), (3, 3), (3, 3), (0, 0)])
+    for image, index, (y, x), mirror in zip(
+        augment(images, chosen, moves, mirrored), chosen, moves + 3, mirrored, strict=True
+    ):
+        np.testing.assert_array_equal(image[:, ::-1] if mirror else image, padded[index, y : y + 4, x : x + 6])

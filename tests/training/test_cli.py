@@ -1,6 +1,7 @@
 """The commands, from a file on disk to text on the screen."""
 
 import json
+import os
 import re
 import struct
 import subprocess
@@ -18,6 +19,7 @@ from typer.testing import CliRunner
 import nnjax
 from nnjax.cli import app
 from nnjax.cli.display import printable, training_progress
+from nnjax.cli.peaks import peak_flops
 from nnjax.cli.plot import draw_curves, plot_runs
 from nnjax.config import load_recipe
 from tests import oracles
@@ -207,14 +209,29 @@ def test_info_needs_no_data_for_a_known_dataset():
     assert re.search(r"token embedding +4,160 ", nnjax_command("info", "shakespeare-cpu", "model.d_model=64").output)
 
 
-def test_the_progress_bar_shows_loss_rate_and_time_left(monkeypatch, capsys):
+def test_the_progress_bar_shows_loss_rate_utilisation_and_time_left(monkeypatch, capsys):
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "80")
-    with training_progress(steps=111, per_step=500, unit="tokens") as show:
+    with training_progress(steps=111, per_step=500, unit="tokens", seconds_at_peak=0.2) as show:
         show({"step": 1, "seconds": 30, "loss": 4})
         show({"step": 11, "seconds": 35, "loss": 3})
-    assert "step 11/111  loss 3.0000  1,000 tokens/s  0:00:50 left" in capsys.readouterr().out
+    assert "step 11/111  loss 3.0000  1,000 tokens/s  40% MFU  0:00:50 left" in capsys.readouterr().out
+
+
+def test_only_whole_known_devices_have_a_peak():
+    kinds = "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "TPU v5 lite", "NVIDIA A100-SXM4-40GB MIG 1g.5gb", "cpu"
+    assert list(map(peak_flops, kinds)) == [989e12, 756e12, 197e12, None, None]
+
+
+@pytest.mark.slow
+def test_a_second_command_compiles_nothing(text_run, tmp_path):
+    command = [sys.executable, "-m", "nnjax", "generate", text_run[0], "abc", "--max-new-tokens", "3"]
+    environment = {name: value for name, value in os.environ.items() if "_CACHE" not in name}
+    environment |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_EXPLAIN_CACHE_MISSES": "1"}
+    first, second = (subprocess.run(command, env=environment, capture_output=True, text=True, check=True) for _ in "12")
+    assert first.stdout == second.stdout
+    assert ["PERSISTENT COMPILATION CACHE MISS" in result.stderr for result in (first, second)] == [True, False]
 
 
 def test_escape_codes_in_text_are_spelt_out():

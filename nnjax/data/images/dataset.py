@@ -14,8 +14,8 @@ from typing import Self
 import numpy as np
 
 from nnjax.data.batches import IGNORED, WHOLE, Batch, in_order, shuffled
+from nnjax.data.cache import cache_folder
 from nnjax.data.config import DataConfig
-from nnjax.data.datasets import cache_folder
 from nnjax.data.images.preprocessing import Preprocessing, Shape, load_pixels
 from nnjax.data.images.readers import Labelled, read_images
 from nnjax.data.progress import Track, untracked
@@ -91,9 +91,13 @@ class ImageData:
 
     def training_batch(self, batch_size: int, seed: int, step: int, share: slice = WHOLE) -> Batch:
         chosen = shuffled(len(self.training.targets), batch_size, seed, step)[0][share]
-        random, images = np.random.default_rng([seed, step, 1]), self.training.inputs[chosen]
-        images = augment(images, random, flip=self.config.flip, shift=self.config.shift, among=(batch_size, share))
-        return Batch(images, self.training.targets[chosen])
+        (images, labels), shift, flip = self.training, self.config.shift, self.config.flip
+        if not (shift or flip):
+            return Batch(images[chosen], labels[chosen])
+        random = np.random.default_rng([seed, step, 1])  # Drawn for the whole batch, so that shares agree with it.
+        moves = random.integers(2 * shift + 1, size=(batch_size, 2)) - shift
+        mirrored = (random.random(batch_size) < 0.5) & flip
+        return Batch(augment(images, chosen, moves[share], mirrored[share]), labels[chosen])
 
     def validation_batches(self, batch_size: int, share: slice = WHOLE) -> Iterator[Batch]:
         images, labels = self.validation
@@ -102,22 +106,19 @@ class ImageData:
             yield Batch(images[real], np.where(chosen == real, labels[real], IGNORED))
 
 
-def augment(
-    images: np.ndarray, random: np.random.Generator, *, flip: bool, shift: int, among: tuple[int, slice] | None = None
-) -> np.ndarray:
-    """Move each image by up to `shift` pixels along both axes, filling with black, and mirror half of them.
+def augment(images: np.ndarray, chosen: np.ndarray, moves: np.ndarray, mirrored: np.ndarray) -> np.ndarray:
+    """The `chosen` images, each moved up and left by its pair in `moves` over black, and then perhaps mirrored.
 
-    `among` gives the size of a whole batch and the images' share of it, so that they change as they would there.
+    Each pixel is copied once: a batch of photos must be ready in less time than an accelerator's step takes.
     """
-    _, height, width, _ = images.shape
-    count, share = among or (len(images), WHOLE)
-    if shift:
-        padded = np.pad(images, [(0, 0), (shift, shift), (shift, shift), (0, 0)])
-        corners = random.integers(2 * shift + 1, size=(count, 2))[share].tolist()
-        images = np.stack([image[y : y + height, x : x + width] for image, (y, x) in zip(padded, corners, strict=True)])
-    if flip:
-        images = np.where(random.random((count, 1, 1, 1))[share] < 0.5, images[:, :, ::-1], images)
-    return images
+    _, height, width, channels = images.shape
+    batch = np.zeros((len(chosen), height, width, channels), images.dtype)
+    for target, index, (y, x), mirror in zip(batch, chosen.tolist(), moves.tolist(), mirrored.tolist(), strict=True):
+        source = images[index, max(y, 0) : height + y, max(x, 0) : width + x]
+        target = (target[:, ::-1] if mirror else target)[max(-y, 0) : height - y, max(-x, 0) : width - x]
+        for channel in range(channels) if mirror else [slice(None)]:  # NumPy is slow to reverse whole pixels.
+            target[..., channel] = source[..., channel]
+    return batch
 
 
 def _numbers_first(name: str) -> tuple[float, str]:
@@ -148,7 +149,7 @@ def _in_shape(images: np.ndarray, shape: Shape, decode: Callable[..., np.ndarray
             for pixels in pool.map(decode, images[start : start + _CHUNK]):
                 file.write(pixels.tobytes())
         file.flush()
-        return np.memmap(file, np.uint8, "r", shape=(len(images), *shape))
+        return np.asarray(np.memmap(file, np.uint8, "r", shape=(len(images), *shape)))
 
 
 def _moments(images: np.ndarray) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from filelock import FileLock
 
-from nnjax.data.datasets import cache_folder
+from nnjax.data.cache import cache_folder
 from nnjax.data.progress import Track
 from nnjax.data.text.readers import Piece, file_format, read_ids, read_pieces
 from nnjax.data.tokenizer import Tokenizer
