@@ -51,7 +51,9 @@ def _members(node: Any) -> dict[Any, Any]:
         return members
     config = members.pop("config")
     settings = ((field, getattr(config, field.name)) for field in dataclasses.fields(config))
-    return {field.name: value for field, value in settings if value != field.default} | members
+    # NNX sorts attributes by name, but a model reads best from its input to its output.
+    in_use_order = sorted(members.items(), key=lambda item: ("embedding" not in item[0], item[0] == "head"))
+    return {field.name: value for field, value in settings if value != field.default} | dict(in_use_order)
 
 
 def _has_layers(value: Any) -> bool:

@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import re
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import tokenizers
+from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -18,8 +20,9 @@ from nnjax.data.batches import IGNORED
 from nnjax.data.cache import cache_folder
 from nnjax.data.config import DataConfig
 from nnjax.data.progress import untracked
-from nnjax.data.text import TextData, evaluation_batches, read_documents
+from nnjax.data.text import TextData, evaluation_batches
 from nnjax.data.text.cache import Tokens
+from nnjax.data.text.readers import find_files, read_pieces
 from nnjax.data.tokenizer import ByteTokenizer, CharTokenizer, SubwordTokenizer, tokenizer_from_dict
 
 DOCUMENTS = [f"naïve 文字 {number}\n\nи\u2028🙂 the end." for number in range(10, 30)]
@@ -104,7 +107,8 @@ def test_a_long_text_is_tokenised_as_if_in_one_piece(words):
     tokenizer.backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 7)])
     expected = tokenizer.backend.encode(text.replace("\r\n", "\n")).ids
     assert all_ids(load(write("a.txt", text), given=tokenizer)) == expected
-    assert list(read_documents("a.txt")) == [text.replace("\r\n", "\n")]
+    *pieces, end = (piece for _, piece in read_pieces(find_files("a.txt"), "text"))
+    assert ("".join(pieces), end) == (text.replace("\r\n", "\n"), None)
 
 
 def test_more_than_65536_tokens():
@@ -157,6 +161,20 @@ def test_text_is_tokenised_once_for_each_content_and_tokenizer():
     for path in cache_folder().rglob("ids"):
         os.truncate(path, 5)
     assert reads("a.txt")
+
+
+def test_new_text_clears_the_cache_of_what_has_not_been_used_for_a_month():
+    def entries():
+        return {path.read_bytes()[:1]: path.parent for path in cache_folder().rglob("ids")}
+
+    for name in "abcd":
+        load(write(f"{name}.txt", name * 99), tokenizer="bytes")
+    for name, days in {b"a": 31, b"b": 31, b"c": 31, b"d": 29}.items():
+        os.utime(entries()[name], (time.time() - days * 86400,) * 2)
+    load("b.txt", tokenizer="bytes")
+    with FileLock(entries()[b"c"].with_suffix(".lock")):
+        load(write("e.txt", "e" * 99), tokenizer="bytes")
+    assert entries().keys() == {b"b", b"c", b"d", b"e"}
 
 
 def test_memory_does_not_grow_with_the_text():

@@ -59,13 +59,6 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_documents(location: str | Path, text_key: str = "text") -> Iterator[str]:
-    """Each whole document of a file, a folder or a glob."""
-    pieces = (piece for _, piece in read_pieces(find_files(location), text_key))
-    while document := "".join(iter(partial(next, pieces, None), None)):
-        yield document
-
-
 def read_pieces(files: Sequence[Path], text_key: str) -> Iterator[tuple[float, Piece]]:
     """The text of each document that has any, with the share of the files that has been read."""
     return _stream(files, lambda path, file: _pieces(_documents(path, file, text_key)))
