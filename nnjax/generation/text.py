@@ -1,16 +1,13 @@
 """Prompts and conversations as tokens, and new tokens as text."""
 
-import json
-import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache, partial
 from itertools import filterfalse
-from typing import Any, NoReturn
+from typing import Any
 
-from jinja2 import Template, TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import TemplateError
 
 from nnjax.data.tokenizer import SubwordTokenizer, Tokenizer
+from nnjax.generation import sandbox
 
 Conversation = Sequence[Mapping[str, Any]]
 """Messages such as {"role": "user", "content": "Hello"}."""
@@ -57,23 +54,11 @@ def render_chat(tokenizer: Tokenizer, messages: Conversation) -> str:
         raise ValueError('A prompt is a string, or a list of messages such as {"role": "user", "content": "Hello"}.')
     variables = {"messages": list(map(dict, messages)), "add_generation_prompt": True, "tools": None, "documents": None}
     try:
-        return _compile(tokenizer.chat_template).render(tokenizer.special_tokens or {}, **variables)
-    except Exception as error:  # A template is a stranger's program, and may raise anything.
+        return sandbox.render(tokenizer.chat_template, {**(tokenizer.special_tokens or {}), **variables})
+    except TypeError as error:
+        raise ValueError(f"A message may hold only strings, numbers, lists and dicts: {error}.") from None
+    except TemplateError as error:
         raise ValueError(f"The model's chat template failed: {error}") from None
-
-
-@lru_cache(maxsize=8)
-def _compile(template: str) -> Template:
-    """In a sandbox, which keeps it from Python's internals, with the helpers that templates expect."""
-
-    def refuse(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML.
-    return sandbox.from_string(template, {"raise_exception": refuse, "strftime_now": time.strftime})
 
 
 def decode_pieces(tokenizer: Tokenizer, prompt: list[int], pieces: Iterable[list[int]]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Prompts, conversations and streamed text."""
 
 import dataclasses
+import sys
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -9,6 +10,7 @@ from typer.testing import CliRunner
 import nnjax
 from nnjax.cli import app
 from nnjax.data.tokenizer import ByteTokenizer, SubwordTokenizer
+from nnjax.generation import sandbox
 from nnjax.generation.text import decode_pieces, render_chat
 from tests.pretrained.examples import example
 
@@ -57,6 +59,28 @@ def test_a_message_is_data_and_a_template_is_confined(loaded):
             render_chat(dataclasses.replace(loaded.tokenizer, chat_template=template), [{"role": "", "content": ""}])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}", "within 1 seconds"),
+        ("{{ 9 ** (9 ** 9) > 1 }}", "within 1 seconds"),
+        ("{{ messages[0].content * 5000000 }}", "over 4,000,000 characters"),
+        pytest.param(
+            "{{ messages[0].content.center(2 ** 31) }}",
+            "1,024 MiB",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits memory"),
+        ),
+    ],
+)
+def test_a_template_is_stopped_at_its_limits_and_the_next_one_works(loaded, monkeypatch, template, message):
+    monkeypatch.setattr(sandbox, "SECONDS", 1)
+    messages = [{"role": "user", "content": "é"}]
+    with pytest.raises(ValueError, match=message):
+        render_chat(dataclasses.replace(loaded.tokenizer, chat_template=template), messages)
+    assert render_chat(loaded.tokenizer, messages) == "bé<|endoftext|>d"
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
@@ -66,6 +90,7 @@ def test_a_message_is_data_and_a_template_is_confined(loaded):
         ("a", {"end_tokens": ["ab"]}, "'ab' is 2 tokens"),
         ([{"role": "tool", "content": "a"}], {}, "No tools"),
         ([{"text": "a"}], {}, "list of messages"),
+        ([{"role": "user", "content": b"a"}], {}, "only strings.*bytes"),
     ],
 )
 def test_mistakes_are_explained(loaded, prompt, options, message):
