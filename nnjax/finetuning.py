@@ -16,7 +16,7 @@ from nnjax.models.common import named_variables
 
 __all__ = ["describe", "start_from"]
 
-_CHANGEABLE = "seq_len", "dropout", "dtype", "num_classes"
+_CHANGEABLE = "seq_len", "dropout", "dtype", "num_classes", "remat", "fp8"
 _POSITIONS = "position_embedding.table.embedding"
 
 

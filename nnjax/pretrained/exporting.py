@@ -20,8 +20,8 @@ from nnjax.pretrained.images import write_preprocessing
 from nnjax.pretrained.tokenizer import is_qwens, write_tokenizer
 from nnjax.pretrained.weights import tensors
 
-# Settings that change no logit, and those that the arrays are converted for or checked against.
-_FREE = "dropout", "dtype", "rope_layout", "rope_base", "bias", "qkv_bias", "head_bias"
+# Settings that change logits by rounding at most, and those that the arrays are converted for or checked against.
+_FREE = "dropout", "dtype", "remat", "fp8", "rope_layout", "rope_base", "bias", "qkv_bias", "head_bias"
 
 
 def export(

@@ -57,7 +57,11 @@ def test_a_longer_text_differs_by_rounding_alone(pair):
     ours, theirs, _ = pair
     tokens = ours.tokenizer.encode(" ".join(PROMPTS * 4))[None]
     exact = copy.deepcopy(theirs).double()(torch.tensor(tokens)).logits
-    assert_within(logits_of(ours.model, tokens), exact, 1e-2)
+    assert_within(logits := logits_of(ours.model, tokens), exact, 1e-2)
+    errors = [
+        abs(np.asarray(each) - exact.numpy()).max(-1) for each in (logits, theirs(torch.tensor(tokens)).logits.numpy())
+    ]
+    assert np.median(errors[0]) < min(5e-4, 3 * np.median(errors[1]))
     with jax.enable_x64():
         assert_within(logits_of(cast(ours.model, np.float64), tokens), exact, 1e-9)
 
