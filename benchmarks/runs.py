@@ -4,12 +4,11 @@ python -m benchmarks.runs TEXT_FILE [TOKENIZER ...]
 """
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
+
+from benchmarks.processes import run_python
 
 TOKENISE = """
 import sys
@@ -21,14 +20,7 @@ TextData.load(DataConfig(path=path, tokenizer=name, vocab_size=8192 if name == "
 
 
 def measure(label: str, arguments: list[str], cache: Path) -> None:
-    start = time.perf_counter()
-    environment = {**os.environ, "XDG_CACHE_HOME": str(cache)}
-    process = subprocess.Popen([sys.executable, *arguments], env=environment, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{label} failed.")
-    seconds, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-    print(f"{label:<32}{seconds:7.1f} s {cpu:7.1f} CPU s {usage.ru_maxrss / 2**10:7.0f} MiB", flush=True)
+    print("{:<32}{:7.1f} s {:7.1f} CPU s {:7.0f} MiB".format(label, *run_python(arguments, cache)), flush=True)
 
 
 def tokenise(source: Path, tokenizers: list[str], folder: Path) -> None:

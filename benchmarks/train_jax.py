@@ -85,7 +85,7 @@ class Transformer(linen.Module):
             heads = case.heads + 2 * case.key_heads
             fused = dense(heads * case.width // case.heads)(norm()(x)).reshape(*x.shape[:2], heads, -1)
             q, k, v = jnp.split(fused, [case.heads, case.heads + case.key_heads], 2)
-            q, k = (_rotate(q), _rotate(k)) if llama else (q, k)
+            q, k = (rotate(q), rotate(k)) if llama else (q, k)
             mixed = jax.nn.dot_product_attention(
                 q, k, v, is_causal=case.family != "vit", implementation="cudnn" if on_gpu else "xla"
             )
@@ -97,7 +97,7 @@ class Transformer(linen.Module):
         return dense(case.outputs, name="head")(x.mean(1)) if case.family == "vit" else table.attend(x)
 
 
-def _rotate(x: jax.Array) -> jax.Array:
+def rotate(x: jax.Array) -> jax.Array:
     first, second = jnp.split(x, 2, -1)
     frequencies = 10000.0 ** -jnp.linspace(0, 1, first.shape[-1], endpoint=False)
     angles = jnp.outer(jnp.arange(x.shape[1]), frequencies)[None, :, None]

@@ -1,7 +1,6 @@
 """A run's folder, in the format that docs/runs.md states."""
 
-from nnjax.checkpoint.metrics import Metrics, read_metrics
 from nnjax.checkpoint.run import Preprocessor, Run, describe
 from nnjax.checkpoint.steps import Checkpoints
 
-__all__ = ["Checkpoints", "Metrics", "Preprocessor", "Run", "describe", "read_metrics"]
+__all__ = ["Checkpoints", "Preprocessor", "Run", "describe"]

@@ -11,10 +11,10 @@ from typing import Any
 import jax
 from filelock import BaseFileLock, FileLock, Timeout
 
-from nnjax.checkpoint.metrics import Metrics, append_metrics, rewind_metrics
 from nnjax.checkpoint.steps import Checkpoints, flush
 from nnjax.data.images import Preprocessing
 from nnjax.data.tokenizer import Tokenizer, tokenizer_from_dict
+from nnjax.metrics import METRICS_FILE, Metrics, append_metrics, rewind_metrics
 from nnjax.models import CONFIGS, Model, ModelConfig, abstract_model
 from nnjax.models.common import named_variables
 from nnjax.sharding import Layout, on_first_process
@@ -35,7 +35,7 @@ class Run:
 
     @property
     def metrics(self) -> Path:
-        return self.folder / "metrics.jsonl"
+        return self.folder / METRICS_FILE
 
     def exists(self) -> bool:
         """False for a new or empty folder. Raises for one that holds something else."""

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import orbax.checkpoint as ocp
 
 from nnjax.checks import check_shape
 from nnjax.sharding import on_first_process
@@ -63,6 +62,8 @@ class Checkpoints:
 
     def restore(self, step: int, item: str, like: Any) -> Any:
         """A tree like `like`, whose leaves give the shapes and shardings, whichever devices wrote it."""
+        import orbax.checkpoint as ocp  # Slow to import, and most commands need none of it.
+
         path, wanted = self.folder / str(step) / item, _named(like)
         with ocp.PyTreeCheckpointer() as reader:
             stored = reader.handler.metadata(path).tree if path.exists() else {}
@@ -79,6 +80,8 @@ class Checkpoints:
 
     def save(self, step: int, items: dict[str, Any], progress: dict[str, Any]) -> None:
         """Returns once the arrays are on the host. `wait` raises if writing them fails."""
+        import orbax.checkpoint as ocp
+
         self.wait()
         partial = self.folder / f"{step}.partial"
         arguments = {item: ocp.args.PyTreeSave(named) for item, tree in items.items() if (named := _named(tree))}

@@ -4,9 +4,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from nnjax.checkpoint import Run, read_metrics
-from nnjax.checks import check_choice
 from nnjax.cli.display import console, printable
+from nnjax.metrics import METRICS_FILE, read_metrics
 
 
 def plot_runs(runs: list[Path], out: Path, x: str) -> None:
@@ -16,10 +15,9 @@ def plot_runs(runs: list[Path], out: Path, x: str) -> None:
 
 def draw_curves(runs: list[Path], x: str) -> Figure:
     """A panel for each measure, with a curve for each run that has it."""
-    check_choice("--x", x, ["step", "seconds"])
     histories = {}
     for folder in runs:
-        path = Run(folder.expanduser()).metrics
+        path = folder.expanduser() / METRICS_FILE
         if not (path.is_file() and (history := read_metrics(path))):
             raise ValueError(f"{folder} has no metrics: {path} is missing or empty.")
         histories[printable(str(folder))] = history

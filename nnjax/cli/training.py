@@ -11,13 +11,14 @@ import jax
 import psutil
 
 from nnjax import sharding
-from nnjax.checkpoint import Metrics, Run, describe
+from nnjax.checkpoint import Run, describe
 from nnjax.cli.display import console, plain_messages, printable, track_reading, training_progress
 from nnjax.cli.peaks import peak_flops
 from nnjax.cli.summary import summary
 from nnjax.config import Recipe, load_recipe
 from nnjax.data.images import ImageData
 from nnjax.data.text import TextData
+from nnjax.metrics import Metrics
 from nnjax.models import MLPConfig, Model, abstract_model, build_model
 from nnjax.models.costs import costs, total
 from nnjax.training import classification, fit, next_token

@@ -1,6 +1,6 @@
 """The training loop, for any NNX model, optax optimizer and source of batches."""
 
-from nnjax.checkpoint import Metrics
+from nnjax.metrics import Metrics
 from nnjax.sharding import Layout
 from nnjax.training.loop import fit
 from nnjax.training.objectives import Objective, classification, next_token

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from nnjax.checkpoint import Metrics
+from nnjax.metrics import Metrics
 from nnjax.training.step import Outcome
 
 MOST_SKIPS_IN_A_ROW = 10

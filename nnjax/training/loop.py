@@ -15,8 +15,9 @@ import jax
 import optax
 from flax import nnx
 
-from nnjax.checkpoint import Metrics, Run
+from nnjax.checkpoint import Run
 from nnjax.checks import check_fraction, check_sizes
+from nnjax.metrics import Metrics
 from nnjax.sharding import Layout, count_rows, highest_of_processes, on_first_process
 from nnjax.training.guards import Tally, advising_on_memory, deferred_signals, diverged
 from nnjax.training.objectives import Objective

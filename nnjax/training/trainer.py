@@ -7,7 +7,8 @@ import jax
 import optax
 from flax import nnx
 
-from nnjax.checkpoint import Checkpoints, Metrics
+from nnjax.checkpoint import Checkpoints
+from nnjax.metrics import Metrics
 from nnjax.sharding import Layout
 from nnjax.training.objectives import Objective
 from nnjax.training.step import Outcome, State, Weights, has_finite_norm, make_eval_step, make_train_step, split

@@ -238,8 +238,16 @@ def test_escape_codes_in_text_are_spelt_out():
     assert printable("a\x1b[2J\tb\n") == "a\\x1b[2J\tb\n"
 
 
-def test_help_imports_no_jax():
-    command = [sys.executable, "-X", "importtime", "-m", "nnjax", "--help"]
+@pytest.mark.parametrize(
+    ("arguments", "output", "unneeded"),
+    [
+        ("--help", "generate", "jax|numpy"),
+        pytest.param("plot tests/runs/format-1/gpt --out {}/curves.png", "Wrote", "jax", marks=pytest.mark.slow),
+        pytest.param("info vit-b16", "total", "orbax", marks=pytest.mark.slow),
+    ],
+)
+def test_a_command_imports_only_what_it_needs(tmp_path, arguments, output, unneeded):
+    command = [sys.executable, "-X", "importtime", "-m", "nnjax", *arguments.format(tmp_path).split()]
     result = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(nnjax.__file__).parents[1])
-    assert "generate" in result.stdout
-    assert not re.search(r"\| +(jax|numpy)\b", result.stderr)
+    assert output in result.stdout
+    assert not re.search(rf"\| +({unneeded})\b", result.stderr)

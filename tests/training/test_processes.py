@@ -12,7 +12,8 @@ import jax
 import numpy as np
 import pytest
 
-from nnjax.checkpoint import Run, read_metrics
+from nnjax.checkpoint import Run
+from nnjax.metrics import read_metrics
 from tests.helpers import assert_close
 
 pytestmark = pytest.mark.slow
@@ -36,7 +37,7 @@ app(arguments)
 def start():
     """Forks from a server that has done the imports."""
     context, processes = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload(["nnjax.cli.training"])
+    context.set_forkserver_preload(["nnjax.cli.training", "orbax.checkpoint"])
 
     def start(*arguments, devices=1, cache=None, **environment):
         environment["XDG_CACHE_HOME"] = os.environ["XDG_CACHE_HOME"]

@@ -12,8 +12,9 @@ import optax
 import pytest
 from flax import nnx
 
-from nnjax.checkpoint import Run, read_metrics
+from nnjax.checkpoint import Run
 from nnjax.losses import Total
+from nnjax.metrics import read_metrics
 from nnjax.training import Layout, fit
 from tests.helpers import assert_close, normal
 

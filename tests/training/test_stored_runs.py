@@ -9,8 +9,9 @@ import pytest
 from PIL import Image
 
 import nnjax
-from nnjax.checkpoint import Run, read_metrics
+from nnjax.checkpoint import Run
 from nnjax.cli.training import run_training
+from nnjax.metrics import read_metrics
 from tests.helpers import assert_close, jit
 
 RUNS = Path(__file__).parents[1] / "runs" / "format-1"

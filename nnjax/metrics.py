@@ -1,4 +1,4 @@
-"""metrics.jsonl."""
+"""A run's metrics, one JSON object a line."""
 
 import json
 import math
@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 Metrics = dict[str, float]
+METRICS_FILE = "metrics.jsonl"
 
 
 def append_metrics(path: Path, metrics: Metrics) -> None:
