@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax.experimental import checkify
 from jaxtyping import Array, Float, Int
 
+import pallas_kernels
 from nnjax.checks import check_fraction, check_shape
-from nnjax.ops import widen
+from nnjax.ops import float_dtype, take_rows, widen
 
-__all__ = ["Total", "cross_entropy", "cross_entropy_total", "mse"]
+__all__ = ["Total", "cross_entropy", "cross_entropy_total", "linear_cross_entropy", "linear_cross_entropy_total", "mse"]
 
 
 class Total(NamedTuple):
@@ -85,3 +86,50 @@ def cross_entropy_total(
     if label_smoothing:
         losses = (1 - label_smoothing) * losses + label_smoothing * (log_total - shifted.mean(-1, keepdims=True))
     return Total(jnp.where(scored, losses, 0).sum(), scored.sum())
+
+
+def linear_cross_entropy(
+    hidden: Float[Array, "... width"],
+    kernel: Float[Array, "width classes"],
+    labels: Int[Array, "..."],
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    *,
+    bias: Float[Array, " classes"] | None = None,
+) -> Float[Array, ""]:
+    """`cross_entropy(hidden @ kernel + bias, labels)` for integer labels, holding one chunk of the logits at a time.
+
+    The products are in the dtype of `hidden`. If every row is ignored, the loss is 0.
+    """
+    return linear_cross_entropy_total(hidden, kernel, labels, ignore_index, label_smoothing, bias=bias).mean
+
+
+def linear_cross_entropy_total(
+    hidden: Float[Array, "... width"],
+    kernel: Float[Array, "width classes"],
+    labels: Int[Array, "..."],
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    *,
+    bias: Float[Array, " classes"] | None = None,
+) -> Total:
+    """The sum and the count whose quotient is `linear_cross_entropy`."""
+    check_fraction("label_smoothing", label_smoothing)
+    check_shape("kernel", kernel.shape, "width", "classes")
+    hidden, labels = jnp.asarray(hidden, float_dtype(hidden)), jnp.asarray(labels)
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise ValueError(f"The labels are {labels.dtype}, but must be integers. For distributions, use cross_entropy.")
+    labels = labels.astype(int)
+    scored = labels != ignore_index
+    labels = jnp.where(scored, jnp.where(labels < 0, kernel.shape[1], labels), -1)  # Out of range, they give NaN.
+    total = pallas_kernels.linear_cross_entropy(hidden, kernel, labels, bias=bias)
+    if label_smoothing:  # adds that share of the gap between the label's logit and the mean logit
+        table = widen(kernel).T
+        gaps = (jnp.where(scored[..., None], widen(hidden), 0) * _above_mean(table, labels)).sum(-1)
+        gaps = gaps if bias is None else gaps + _above_mean(widen(bias), labels)
+        total += label_smoothing * jnp.where(scored, gaps, 0).sum()
+    return Total(total, scored.sum())
+
+
+def _above_mean(table: Array, labels: Array) -> Array:
+    return take_rows(table - table.mean(0, keepdims=True), jnp.maximum(labels, 0))

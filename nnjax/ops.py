@@ -14,7 +14,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nnjax.checks import check_choice, check_fraction, check_positive, check_shape, check_sizes
-from pallas_kernels import attention, attention_backend, finish_softmax, merge_softmax, use_references
+from pallas_kernels import attention, attention_backend, finish_softmax, merge_softmax, residual_norm, use_references
+from pallas_kernels.feed_forward.reference import ACTIVATIONS
 
 __all__ = [
     "RopeScaling",
@@ -79,25 +80,37 @@ def per_feature(vector: Float[Array, " width"], like: Float[Array, "... width"])
     return jnp.expand_dims(vector.astype(like.dtype), range(like.ndim - 1))
 
 
+def take_rows(table: Array, ids: Int[Array, "..."]) -> Array:
+    """`table[ids]`, and NaN for an id outside the table."""
+    # Under explicit mesh axes, a gather must be told that its rows stay with their ids.
+    sharding = jax.typeof(ids).sharding if any(jax.typeof(ids).sharding.spec) else None
+    rows = jnp.asarray(table).at[ids]
+    return rows.get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False, out_sharding=sharding)
+
+
+def activate(name: str, x: Array) -> Array:
+    """The activation with this name in a model's config."""
+    return ACTIVATIONS[name](widen(x)).astype(float_dtype(x))
+
+
 def relu(x: Array) -> Array:
     """max(x, 0), with gradient 0 at 0."""
-    return jnp.where(x <= 0, 0, x)
+    return ACTIVATIONS["relu"](x)
 
 
 def quick_gelu(x: Array) -> Array:
     """x·σ(1.702x)."""
-    wide = widen(x)
-    return (wide * jax.nn.sigmoid(1.702 * wide)).astype(float_dtype(x))
+    return activate("quick_gelu", x)
 
 
 def gelu(x: Array, approximate: bool = True) -> Array:
     """x·Φ(x), in GPT-2's tanh form, or with the exact erf if not `approximate`."""
-    return jax.nn.gelu(widen(x), approximate).astype(float_dtype(x))
+    return activate("gelu_tanh" if approximate else "gelu_erf", x)
 
 
 def silu(x: Array) -> Array:
     """x·σ(x)."""
-    return jax.nn.silu(widen(x)).astype(float_dtype(x))
+    return activate("silu", x)
 
 
 def swiglu(
@@ -134,24 +147,23 @@ def layer_norm(
     x: Float[Array, "... width"], scale: Float[Array, " width"], bias: Float[Array, " width"], eps: float = 1e-5
 ) -> Float[Array, "... width"]:
     """scale·(x − mean) / √(variance + eps) + bias, over the last axis."""
-    check_shape("layer_norm's bias", bias.shape, *scale.shape)
-    wide = widen(x)
-    # Centring before squaring keeps the variance exact for data with a large mean.
-    y = _scale_by_rms("layer_norm", wide - wide.mean(-1, keepdims=True), scale, eps)
-    return (y + per_feature(bias, y)).astype(float_dtype(x))
+    return stream_and_norm("layer_norm", x, scale, bias, eps)[1]
 
 
 def rms_norm(
     x: Float[Array, "... width"], scale: Float[Array, " width"], eps: float = 1e-6
 ) -> Float[Array, "... width"]:
     """scale·x / √(mean(x²) + eps), over the last axis."""
-    return _scale_by_rms("rms_norm", widen(x), scale, eps).astype(float_dtype(x))
+    return stream_and_norm("rms_norm", x, scale, None, eps)[1]
 
 
-def _scale_by_rms(name: str, x: Array, scale: Array, eps: float) -> Array:
+def stream_and_norm(name: str, x: Array, scale: Array, bias: Array | None, eps: float) -> tuple[Array, Array]:
+    """`x` for a residual stream to continue from, and its layer norm, or without a bias its RMS norm."""
     check_shape(f"{name}'s scale", scale.shape, "width")
     check_shape(f"{name}'s input", x.shape, ..., *scale.shape)
-    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps) * per_feature(scale, x)
+    if bias is not None:
+        check_shape(f"{name}'s bias", bias.shape, *scale.shape)
+    return residual_norm(jnp.asarray(x, float_dtype(x)), scale, bias, eps=eps, centre=bias is not None)
 
 
 def sinusoids(positions: Int[Array, "..."], width: int, dtype: DTypeLike = jnp.float32) -> Float[Array, "... width"]:

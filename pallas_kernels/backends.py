@@ -1,12 +1,16 @@
 """The choice of a backend, shared by every operation."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, get_args
 
 import jax
 
 Target = Literal["hopper", "gpu", "tpu", "cpu"]
+
+FUSE_FROM = (
+    2**22
+)  # elements of an input. Smaller ones stay in the L2 cache, and a kernel would not repay its compiling.
 
 # Both switches are part of jit's cache key, so flipping one retraces.
 _references = jax.make_user_context(False)
@@ -50,6 +54,17 @@ def hopper_refusal() -> str | None:
     if jax.__version_info__ < (0, 11, 2):
         return f"it needs jax 0.11.2 or later, not {jax.__version__}"
     return None
+
+
+def fused_refusal(x: Any, implementation: str | None, widths: Sequence[int], multiple: int) -> str | None:
+    """Why a fused Hopper kernel should not take the rows of `x`, if it needs `widths` that `multiple` divides."""
+    if x.dtype != jax.numpy.bfloat16:
+        return f"it needs bfloat16, not {x.dtype}"
+    if unfit := [width for width in widths if width % multiple or not width]:
+        return f"a width must be a positive multiple of {multiple}, not {unfit[0]}"
+    if x.size < (FUSE_FROM if implementation is None else 1):
+        return "the input is too small"
+    return hopper_refusal()
 
 
 def choose(implementation: str | None, refusals: Mapping[str, str | None]) -> str:

@@ -202,6 +202,14 @@ def take_ticket(counter: Ref, mailbox: Ref) -> jax.Array:
     return mailbox[0]
 
 
+def sum_columns(x: jax.Array, scratch: Ref) -> jax.Array:
+    """`x.sum(0)` through a warpgroup's own `scratch` of four rows. Pallas's sum shares one between all warpgroups."""
+    layout = plgpu.Layout.WGMMA
+    result = plgpu.ShapeDtypeStruct(x.shape[1:], x.dtype, layout.reduce(0))
+    total = plgpu.inline_mgpu(arg_types=(layout, plgpu.RefType()), return_type=result)
+    return total(lambda _, x, scratch: x.reduce("add", 0, scratch))(x, scratch)
+
+
 def combine_strips(operation: Callable[..., jax.Array], x: jax.Array, width: int) -> jax.Array:
     """Reduce `x` to `width` columns within each thread. Unlike a row reduction, this has independent chains."""
     return functools.reduce(operation, (x[:, start : start + width] for start in range(0, x.shape[1], width)))

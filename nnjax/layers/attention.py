@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from nnjax import ops
 from nnjax.checks import check_choice, check_positive, check_shape, check_sizes
 from nnjax.layers.initializers import init_keys
-from nnjax.layers.linear import Linear
+from nnjax.layers.linear import Linear, project
+from nnjax.layers.norms import RMSNorm
 from nnjax.layers.pytree import layer, static
 
 
@@ -27,6 +28,8 @@ class MultiHeadAttention:
     rope_scaling: ops.RopeScaling | None = static()
     alibi: bool = static()
     window: int | None = static()
+    query_norm: RMSNorm | None = None
+    key_norm: RMSNorm | None = None
     causal: ClassVar[bool] = False
 
     @classmethod
@@ -44,26 +47,31 @@ class MultiHeadAttention:
         window: int | None = None,
         bias: bool = True,
         qkv_bias: bool | None = None,
+        qk_norm: bool = False,
+        fp8: bool = False,
     ) -> Self:
         """With fewer `num_kv_heads` than `num_heads`, neighbouring query heads share their keys and values.
 
         A `window` hides tokens that many positions away or more. `qkv_bias` overrides `bias` for all but the output.
+        `qk_norm` puts an RMSNorm on each head of the queries and the keys, before any rotation.
         """
         kv_width = key_value_width(d_model, num_heads, num_kv_heads)
         check_rope(rope, rope_base, d_model // num_heads)
         check_window(window)
         keys, qkv_bias = init_keys(key, 4), bias if qkv_bias is None else qkv_bias
         return cls(
-            query=Linear.init(keys[0], d_model, d_model, bias=qkv_bias),
-            key=Linear.init(keys[1], d_model, kv_width, bias=qkv_bias),
-            value=Linear.init(keys[2], d_model, kv_width, bias=qkv_bias),
-            output=Linear.init(keys[3], d_model, d_model, bias=bias),
+            query=Linear.init(keys[0], d_model, d_model, bias=qkv_bias, fp8=fp8),
+            key=Linear.init(keys[1], d_model, kv_width, bias=qkv_bias, fp8=fp8),
+            value=Linear.init(keys[2], d_model, kv_width, bias=qkv_bias, fp8=fp8),
+            output=Linear.init(keys[3], d_model, d_model, bias=bias, fp8=fp8),
             num_heads=num_heads,
             rope=rope,
             rope_base=rope_base,
             rope_scaling=rope_scaling,
             alibi=alibi,
             window=window,
+            query_norm=RMSNorm.init(d_model // num_heads) if qk_norm else None,
+            key_norm=RMSNorm.init(d_model // num_heads) if qk_norm else None,
         )
 
     def __call__(
@@ -74,11 +82,12 @@ class MultiHeadAttention:
         segment_ids: Int[Array, "batch length"] | None = None,
         positions: Int[Array, "*batch length"] | None = None,
         context_mask: Bool[Array, "batch context_length"] | None = None,
+        residual: Float[Array, "batch length d_model"] | None = None,
     ) -> Float[Array, "batch length d_model"]:
         """Attend within `x`, or from `x` to the rows of `context` where `context_mask` holds.
 
         Within `x`, a token sees only those with its own segment id, and a negative id marks padding.
-        RoPE reads `positions`.
+        RoPE reads `positions`. A `residual` is added to the result, which saves a pass over memory.
         """
         check_shape(f"{type(self).__name__}'s input", x.shape, "batch", "length", len(self.query.kernel))
         if context is None:
@@ -92,7 +101,7 @@ class MultiHeadAttention:
             )
         else:
             heads = self._attend_across(x, context, context_mask)
-        return self.output(jax.lax.collapse(heads, 2))
+        return self.output(jax.lax.collapse(heads, 2), residual=residual)
 
     @property
     def _slopes(self) -> Array | None:
@@ -125,12 +134,14 @@ class MultiHeadAttention:
         return ops.attention(q, k, v, scale=width**-0.5)[..., :width]
 
     def _project(self, x: Array, context: Array) -> tuple[Array, Array, Array]:
-        return self._in_heads(self.query(x), self.key(context), self.value(context))
+        if context is x:
+            return self._in_heads(*project(x, self.query, self.key, self.value))
+        return self._in_heads(self.query(x), *project(context, self.key, self.value))
 
     def _in_heads(self, *parts: Array) -> tuple[Array, Array, Array]:
         width = self.query.kernel.shape[1] // self.num_heads
         q, k, v = (part.reshape(*part.shape[:2], part.shape[2] // width, width) for part in parts)
-        return q, k, v
+        return (self.query_norm(q), self.key_norm(k), v) if self.query_norm and self.key_norm else (q, k, v)
 
 
 class AttentionCache(NamedTuple):

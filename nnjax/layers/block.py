@@ -1,5 +1,6 @@
 """The pre-norm block of both the encoder and the decoder."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -26,6 +27,7 @@ class Block:
     feed_forward_norm: Norm
     feed_forward: FeedForward
     dropout: float = static()
+    remat: bool = static(default=False)
     attention_type: ClassVar[type[MultiHeadAttention]] = MultiHeadAttention
 
     @classmethod
@@ -41,19 +43,27 @@ class Block:
         activation: Activation = "quick_gelu",
         dropout: float = 0.0,
         bias: bool = True,
+        fp8: bool = False,
+        remat: bool = False,
         **attention_options: Any,
     ) -> Self:
-        """`attention_options` go to `MultiHeadAttention.init`."""
+        """`attention_options` go to `MultiHeadAttention.init`.
+
+        With `remat`, the backward pass recomputes the block from its input, which is all that is kept.
+        """
         check_fraction("dropout", dropout, below_one=True)
         if cls.attention_type.causal:
             check_causal_norm(norm)
         attention_key, feed_forward_key = init_keys(key, 2)
         return cls(
-            attention=cls.attention_type.init(attention_key, d_model, num_heads, bias=bias, **attention_options),
+            attention=cls.attention_type.init(
+                attention_key, d_model, num_heads, bias=bias, fp8=fp8, **attention_options
+            ),
             attention_norm=init_norm(norm, d_model, norm_eps),
-            feed_forward=FeedForward.init(feed_forward_key, d_model, d_ff, activation=activation, bias=bias),
+            feed_forward=FeedForward.init(feed_forward_key, d_model, d_ff, activation=activation, bias=bias, fp8=fp8),
             feed_forward_norm=init_norm(norm, d_model, norm_eps),
             dropout=dropout,
+            remat=remat,
         )
 
     def __call__(self, x: Float[Array, "batch length d_model"], **options: Any) -> Float[Array, "batch length d_model"]:
@@ -78,11 +88,25 @@ class Block:
         A `key` makes it a training call: dropout is drawn from it, and BatchNorm uses the batch's moments and updates
         `statistics`. Without `statistics`, BatchNorm always uses the batch's.
         """
+        steps = jax.checkpoint(Block._steps) if self.remat else Block._steps
+        return steps(self, x, statistics, key, segment_ids, positions)
+
+    def _steps(
+        self,
+        x: Array,
+        statistics: BlockStatistics,
+        key: Array | None,
+        segment_ids: Array | None,
+        positions: Array | None,
+    ) -> tuple[Array, BlockStatistics]:
         training, keys = key is not None, split_key(key, 2)
-        y, first = normalize(self.attention_norm, x, statistics[0], training=training, segment_ids=segment_ids)
-        x += ops.dropout(self.attention(y, segment_ids=segment_ids, positions=positions), self.dropout, keys[0])
-        y, second = normalize(self.feed_forward_norm, x, statistics[1], training=training, segment_ids=segment_ids)
-        return x + ops.dropout(self.feed_forward(y), self.dropout, keys[1]), (first, second)
+        x, y, first = normalize(self.attention_norm, x, statistics[0], training=training, segment_ids=segment_ids)
+        x = self._add(x, partial(self.attention, y, segment_ids=segment_ids, positions=positions), keys[0])
+        x, y, second = normalize(self.feed_forward_norm, x, statistics[1], training=training, segment_ids=segment_ids)
+        return self._add(x, partial(self.feed_forward, y), keys[1]), (first, second)
+
+    def _add(self, x: Array, branch: Callable[..., Array], key: Array | None) -> Array:
+        return x + ops.dropout(branch(), self.dropout, key) if self.dropout and key is not None else branch(residual=x)
 
 
 @layer

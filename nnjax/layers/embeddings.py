@@ -29,10 +29,7 @@ class Embedding:
         ids = jnp.asarray(ids)
         if not jnp.issubdtype(ids.dtype, jnp.integer):
             raise ValueError(f"Embedding's ids are {ids.dtype}, but must be integers.")
-        # Under explicit mesh axes, a gather must be told that its rows stay with their ids.
-        sharding = jax.typeof(ids).sharding if any(jax.typeof(ids).sharding.spec) else None
-        rows = jnp.asarray(self.embedding).at[ids]
-        return rows.get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False, out_sharding=sharding)
+        return ops.take_rows(self.embedding, ids)
 
 
 @layer

@@ -101,7 +101,7 @@ class TransformerEncoder:
             x, own = block.forward(x, own, key=block_key, segment_ids=segment_ids)
             after.append(own)
         if self.final_norm is not None:
-            x, final = normalize(self.final_norm, x, final, training=key is not None, segment_ids=segment_ids)
+            _, x, final = normalize(self.final_norm, x, final, training=key is not None, segment_ids=segment_ids)
 
         if self.class_embedding is not None:
             return x[:, 0], EncoderStatistics(after, final)

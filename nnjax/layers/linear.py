@@ -5,28 +5,50 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from nnjax import ops
+from nnjax import fp8, ops
 from nnjax.checks import check_shape, check_sizes
 from nnjax.layers.initializers import xavier_uniform
-from nnjax.layers.pytree import layer
+from nnjax.layers.pytree import layer, static
+from pallas_kernels import linear
 
 
 @layer
 class Linear:
-    """x·kernel + bias."""
+    """x·kernel + bias. With `fp8`, the products of both passes take 8-bit operands."""
 
     kernel: Float[Array, "inputs outputs"]
     bias: Float[Array, " outputs"] | None
+    fp8: bool = static(default=False)
 
     @classmethod
-    def init(cls, key: PRNGKeyArray, in_features: int, out_features: int, *, bias: bool = True) -> Self:
+    def init(
+        cls, key: PRNGKeyArray, in_features: int, out_features: int, *, bias: bool = True, fp8: bool = False
+    ) -> Self:
         """A Xavier-uniform kernel and a zero bias."""
         check_sizes(in_features=in_features, out_features=out_features)
         kernel = xavier_uniform(key, in_features, out_features)
-        return cls(kernel, jnp.zeros(out_features, jnp.float32) if bias else None)
+        return cls(kernel, jnp.zeros(out_features, jnp.float32) if bias else None, fp8)
 
-    def __call__(self, x: Float[Array, "... inputs"]) -> Float[Array, "... outputs"]:
-        check_shape("Linear's input", x.shape, ..., self.kernel.shape[0])
-        y = jnp.dot(x.reshape(-1, x.shape[-1]), self.kernel.astype(ops.float_dtype(x)))
-        y = y if self.bias is None else y + ops.per_feature(self.bias, y)
-        return y.reshape(*x.shape[:-1], y.shape[-1])
+    def __call__(
+        self, x: Float[Array, "... inputs"], *, residual: Float[Array, "... outputs"] | None = None
+    ) -> Float[Array, "... outputs"]:
+        """A `residual` is added to the result, which saves a pass over memory."""
+        return project(x, self, residual=residual)[0]
+
+    @property
+    def weights(self) -> tuple[Array, Array | None]:
+        return self.kernel, self.bias
+
+
+def project(x: Array, *layers: Linear, residual: Array | None = None) -> list[Array]:
+    """Each of `layers` applied to `x`, which is read once."""
+    check_shape("Linear's input", x.shape, ..., layers[0].kernel.shape[0])
+    x = jnp.asarray(x, ops.float_dtype(x))
+    if layers[0].fp8:
+        ys = [fp8.dot(x.reshape(-1, x.shape[-1]), a.kernel.astype(x.dtype)) for a in layers]
+        ys = [
+            (y if a.bias is None else y + ops.per_feature(a.bias, y)).reshape(*x.shape[:-1], -1)
+            for y, a in zip(ys, layers, strict=True)
+        ]
+        return ys if residual is None else [ys[0] + residual]
+    return linear(x, *(layer.weights for layer in layers), residual=residual)

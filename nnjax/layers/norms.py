@@ -131,11 +131,13 @@ def initial_statistics(norm: Norm | None) -> Statistics | None:
 
 def normalize(
     norm: Norm, x: Array, statistics: Statistics | None, *, training: bool, segment_ids: Array | None
-) -> tuple[Array, Statistics | None]:
-    """Apply a norm of any kind, and return its statistics for the next call."""
-    if not isinstance(norm, BatchNorm):
-        return norm(x), None
+) -> tuple[Array, Array, Statistics | None]:
+    """`x` for a residual stream to continue from, a norm of any kind of it, and the statistics for the next call."""
+    if isinstance(norm, LayerNorm):
+        return *ops.stream_and_norm("layer_norm", x, norm.scale, norm.bias, norm.eps), None
+    if isinstance(norm, RMSNorm):
+        return *ops.stream_and_norm("rms_norm", x, norm.scale, None, norm.eps), None
     mask = None if segment_ids is None else segment_ids >= 0
     if training and statistics is not None:
-        return norm(x, mask=mask), norm.update(statistics, x, mask=mask)
-    return norm(x, statistics, mask=mask), statistics
+        return x, norm(x, mask=mask), norm.update(statistics, x, mask=mask)
+    return x, norm(x, statistics, mask=mask), statistics

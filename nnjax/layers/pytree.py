@@ -6,18 +6,20 @@ from typing import Any, TypeVar, dataclass_transform
 import jax
 from jaxtyping import PRNGKeyArray
 
+from nnjax.printing import printed_as_tree
+
 T = TypeVar("T")
 
 
-def static() -> Any:
+def static(default: Any = dataclasses.MISSING) -> Any:
     """Mark a field as a setting: part of the pytree's structure, and no leaf of it."""
-    return dataclasses.field(metadata={"static": True})
+    return dataclasses.field(default=default, metadata={"static": True})
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def layer(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and a pytree."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(printed_as_tree(cls)))
 
 
 def split_key(key: PRNGKeyArray | None, count: int) -> list[PRNGKeyArray | None]:

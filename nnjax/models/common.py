@@ -49,6 +49,9 @@ class TransformerConfig(BaseConfig):
     bias: bool = True
     qkv_bias: bool | None = None
     head_bias: bool | None = None
+    qk_norm: bool = False
+    remat: bool = False
+    fp8: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -74,7 +77,7 @@ class TransformerConfig(BaseConfig):
     def block_options(self) -> dict[str, Any]:
         """The arguments of `Block.init`."""
         names = "d_model", "num_heads", "d_ff", "num_kv_heads", "norm", "norm_eps", "activation", "dropout", "bias"
-        return {name: getattr(self, name) for name in (*names, "qkv_bias")}
+        return {name: getattr(self, name) for name in (*names, "qkv_bias", "qk_norm", "remat", "fp8")}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -57,6 +57,7 @@ def _transformer(config: GPTConfig | ViTConfig, final_norm: bool) -> list[Cost]:
     projections.append(_linear("", width, width, length, config.bias))
     up = [_linear("", width, config.d_ff, length, config.bias)] * (2 if config.activation == "swiglu" else 1)
     norm = Cost("", width if config.norm == "rms" else 2 * width, 5 * length * width, 8 * length * width)
+    head_norms = Cost("", 2 * config.head_width, 5 * length * (width + kv_width), 8 * length * (width + kv_width))
     scores = blocks * length**2
     return [
         Cost("positions", length * width if config.positions == "learned" else 0),
@@ -66,6 +67,7 @@ def _transformer(config: GPTConfig | ViTConfig, final_norm: bool) -> list[Cost]:
         total([*up, _linear("", config.d_ff, width, length, config.bias)], "feed-forward", blocks),
         _activation(config, blocks * length * config.d_ff),
         total([norm], "norms", 2 * blocks + final_norm),
+        *([total([head_norms], "query and key norms", blocks)] if config.qk_norm else []),
     ]
 
 

@@ -16,6 +16,7 @@ from nnjax.layers.initializers import init_keys
 from nnjax.layers.norms import init_norm
 from nnjax.layers.pytree import split_key
 from nnjax.models.common import TransformerConfig, parameters
+from nnjax.printing import printed_as_tree
 
 Positions = Literal["learned", "sinusoidal", "rope", "alibi"]
 
@@ -55,6 +56,7 @@ class Cache(NamedTuple):
     end: Int[Array, ""]
 
 
+@printed_as_tree
 class GPT(nnx.Module):
     """Token embeddings, positions, causal blocks, a final norm and a head."""
 

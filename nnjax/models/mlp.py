@@ -13,6 +13,7 @@ from nnjax.checks import check_choice, check_shape, check_sizes
 from nnjax.layers.feed_forward import ACTIVATIONS
 from nnjax.layers.pytree import split_key
 from nnjax.models.common import ClassifierConfig, parameters
+from nnjax.printing import printed_as_tree
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,7 @@ class MLPConfig(ClassifierConfig):
         return math.prod(self.image_shape), *self.hidden_sizes, self.num_classes
 
 
+@printed_as_tree
 class MLP(nnx.Module):
     """Flattens each image, then applies hidden layers and a head."""
 

@@ -12,6 +12,7 @@ from nnjax.checks import check_choice
 from nnjax.layers.embeddings import count_patches
 from nnjax.layers.initializers import init_keys
 from nnjax.models.common import ClassifierConfig, TransformerConfig, parameters
+from nnjax.printing import printed_as_tree
 
 Positions = Literal["sinusoidal", "learned"]
 
@@ -38,6 +39,7 @@ class ViTConfig(TransformerConfig, ClassifierConfig):
         return self.num_patches + self.class_token
 
 
+@printed_as_tree
 class ViT(nnx.Module):
     """Patch embeddings, a `TransformerEncoder` and a head."""
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from nnjax.data.batches import IGNORED
-from nnjax.losses import Total, cross_entropy_total
+from nnjax.losses import Total, cross_entropy_total, linear_cross_entropy_total
+from nnjax.models.gpt import GPT
 
 Objective = Callable[[Any, Any, jax.Array | None], dict[str, Total]]
 """From a model, a batch and a key to "loss" and any other measures. In evaluation the key is None."""
@@ -21,8 +22,12 @@ def next_token(label_smoothing: float = 0.0) -> Objective:
 
     def objective(model: Any, batch: Any, key: jax.Array | None) -> dict[str, Total]:
         tokens, targets, *packing = batch
-        logits = model(tokens, key=key, segment_ids=packing[0]) if packing else model(tokens, key=key)
-        return {"loss": cross_entropy_total(logits, targets, IGNORED, 0.0 if key is None else label_smoothing)}
+        options = {"key": key} | ({"segment_ids": packing[0]} if packing else {})
+        smoothing = 0.0 if key is None else label_smoothing
+        if type(model).__call__ is not GPT.__call__:  # A model of the caller's own may do anything to its logits.
+            return {"loss": cross_entropy_total(model(tokens, **options), targets, IGNORED, smoothing)}
+        hidden, head = model.hidden_states(tokens, **options), model.output_layer()
+        return {"loss": linear_cross_entropy_total(hidden, head.kernel, targets, IGNORED, smoothing, bias=head.bias)}
 
     return objective
 

@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from pallas_kernels.attention import xla
 from pallas_kernels.attention.mask import Mask
+from pallas_kernels.transforms import may_be_split, vary_together
 
 
 def differentiable(
@@ -63,7 +64,7 @@ def _only_on(platform: str, forward: Callable, backward: Callable, fold: Callabl
 
     def fold_forward(*arguments: Any) -> tuple[jax.Array, tuple]:
         blanks = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), jax.eval_shape(forward, *arguments)[1])
-        return fold(*arguments), _vary_together(blanks, arguments[0])
+        return fold(*arguments), vary_together(blanks, arguments[0])
 
     def fold_backward(q: Any, k: Any, v: Any, mask: Mask, out: Any, saved: tuple, d_out: Any) -> tuple:
         return jax.vjp(lambda *qkv: fold(*qkv, mask), q, k, v)[1](d_out)
@@ -79,7 +80,7 @@ def on_each_device(attend: Callable[..., jax.Array], q: jax.Array, k: jax.Array,
     sharding = jax.typeof(q).sharding
     explicit = set(sharding.mesh.explicit_axes)
     if not explicit:
-        return attend(*_vary_together((q, k, v, mask)))
+        return attend(*vary_together((q, k, v, mask)))
     batch_axes, _, head_axes, _ = sharding.spec
     shards = q.shape[2] // sharding.shard_shape(q.shape)[2]
     if k.shape[2] > 1 and k.shape[2] % shards:  # some devices share a key head, so each gets a copy
@@ -88,7 +89,7 @@ def on_each_device(attend: Callable[..., jax.Array], q: jax.Array, k: jax.Array,
     specs = jax.tree.map(lambda x: _spec(x, batch_axes, head_axes), (q, k, v, mask))
     arguments = jax.tree.map(lambda x, spec: jax.reshard(x, NamedSharding(sharding.mesh, spec)), (q, k, v, mask), specs)
     local = jax.shard_map(
-        lambda *shard: attend(*_vary_together(shard)),
+        lambda *shard: attend(*vary_together(shard)),
         mesh=sharding.mesh,
         in_specs=specs,
         out_specs=specs[0],
@@ -107,24 +108,14 @@ def _spec(x: Any, batch_axes: Any, head_axes: Any) -> PartitionSpec:
     return PartitionSpec(batch_axes, *(head_axes if axis == _head_axis(x) else None for axis in range(1, len(x.shape))))
 
 
-def _varying(x: jax.Array) -> frozenset:
-    return jax.typeof(x).manual_axis_type.varying
-
-
-def _vary_together(tree: Any, *others: jax.Array) -> Any:
-    """Inside `shard_map`, mark every array as varying along each axis that any of them varies along."""
-    axes = frozenset().union(*map(_varying, jax.tree.leaves((tree, others))))
-    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(axes - _varying(x)), to="varying"), tree) if axes else tree
-
-
 def _independent(function: Callable[..., Any]) -> Callable[..., Any]:
     """Let `vmap` fold its axis into the batch, and the partitioner split the batch and heads."""
 
     @jax.custom_batching.custom_vmap
     def call(*arguments: Any) -> Any:
         with jax.enable_x64(False):  # kernels index with int32
-            results = _partitioned(function, arguments) if _may_be_split(arguments[0]) else function(*arguments)
-        return _vary_together(results, arguments[0])
+            results = _partitioned(function, arguments) if may_be_split(arguments[0]) else function(*arguments)
+        return vary_together(results, arguments[0])
 
     @call.def_vmap
     def _(size: int, batched: Any, *arguments: Any) -> tuple[Any, Any]:
@@ -135,11 +126,6 @@ def _independent(function: Callable[..., Any]) -> Callable[..., Any]:
         return jax.tree.map(lambda x: x.reshape(size, -1, *x.shape[1:]), results), jax.tree.map(lambda _: True, results)
 
     return call
-
-
-def _may_be_split(q: jax.Array) -> bool:
-    several = jax.device_count() > 1 or jax.typeof(q).sharding.mesh.size > 1
-    return several and not jax.sharding.get_abstract_mesh().manual_axes
 
 
 def _partitioned(function: Callable[..., Any], arguments: tuple) -> Any:

@@ -44,7 +44,7 @@ class Backend:
     def active(self, detect_races=True):
         with contextlib.ExitStack() as stack:
             if self.interpreted:  # the interpreters' callbacks cannot pass through the partitioner
-                stack.enter_context(mock.patch.object(transforms, "_may_be_split", lambda q: False))
+                stack.enter_context(mock.patch.object(transforms, "may_be_split", lambda q: False))
                 stack.enter_context(
                     interpreter.interpreted(detect_races) if self.name == "hopper" else tpu_interpreted()
                 )

@@ -1,4 +1,4 @@
-"""Running Hopper kernels on a CPU, in Mosaic GPU's interpreter, with stand-ins for the four things that it lacks."""
+"""Running Hopper kernels on a CPU, in Mosaic GPU's interpreter, with stand-ins for what it lacks."""
 
 import contextlib
 from unittest import mock
@@ -8,7 +8,7 @@ from jax._src.pallas.mosaic_gpu import core
 from jax._src.state import primitives
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import assume_target, hopper
+from pallas_kernels import assume_target, hopper, transforms
 
 AVAILABLE = jax.__version_info__ >= (0, 12, 1)
 
@@ -38,6 +38,8 @@ def interpreted(detect_races=True):
         mock.patch.object(hopper, "MULTIPROCESSORS", 1),
         mock.patch.object(hopper, "with_untiled_view", hopper.swizzled),
         mock.patch.object(hopper, "take_ticket", take_ticket),
+        mock.patch.object(hopper, "sum_columns", lambda x, scratch: x.sum(0)),
+        mock.patch.object(transforms, "may_be_split", lambda x: False),
         mock.patch.object(plgpu, "copy_smem_to_gmem", store_or_add),
         mock.patch.object(core.WGMMAAbstractAccumulatorRef, "_setitem", set_accumulator),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=detect_races)),

@@ -1,0 +1,1 @@
+"""A feed-forward network whose activation never passes through memory on its own."""

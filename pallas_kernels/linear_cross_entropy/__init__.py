@@ -1,0 +1,1 @@
+"""A linear head and its cross-entropy together, a chunk of rows at a time."""
