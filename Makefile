@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo install test test-slow test-parity test-gpu lint
+.PHONY: demo install test test-slow test-parity test-notebooks test-gpu lint benchmarks
 
 demo: install
 	$(BIN)/nnjax train demo --out $(RUN)
@@ -20,6 +20,9 @@ test-slow: install
 test-parity: install $(VENV)/installed-parity
 	JAX_PLATFORMS=cpu $(BIN)/pytest tests/parity
 
+test-notebooks: install $(VENV)/installed-notebooks
+	JAX_PLATFORMS=cpu $(BIN)/pytest -n 2 -W default --nbmake notebooks
+
 # JAX_PLATFORMS makes a missing GPU an error, where the GPU tests would otherwise skip.
 test-gpu: install $(VENV)/installed-cuda
 	JAX_PLATFORMS=cuda,cpu $(BIN)/pytest
@@ -29,6 +32,9 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+benchmarks: install
+	$(BIN)/python -m benchmarks
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -9,6 +9,9 @@ import jax
 
 T = TypeVar("T", bound=type)
 
+# NNX sorts attributes by name, but a model reads best from its input to its output.
+_PLACES = {"token_embedding": -2, "patch_embedding": -2, "position_embedding": -1, "head": 1}
+
 
 def printed_as_tree(cls: T) -> T:
     """Give a layer or a model `outline` as its text, unless it has a `__repr__` of its own."""
@@ -51,8 +54,7 @@ def _members(node: Any) -> dict[Any, Any]:
         return members
     config = members.pop("config")
     settings = ((field, getattr(config, field.name)) for field in dataclasses.fields(config))
-    # NNX sorts attributes by name, but a model reads best from its input to its output.
-    in_use_order = sorted(members.items(), key=lambda item: ("embedding" not in item[0], item[0] == "head"))
+    in_use_order = sorted(members.items(), key=lambda member: _PLACES.get(member[0], 0))
     return {field.name: value for field, value in settings if value != field.default} | dict(in_use_order)
 
 
