@@ -96,12 +96,13 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     *,
     bias: Float[Array, " classes"] | None = None,
+    fp8: bool = False,
 ) -> Float[Array, ""]:
     """`cross_entropy(hidden @ kernel + bias, labels)` for integer labels, holding one chunk of the logits at a time.
 
-    The products are in the dtype of `hidden`. If every row is ignored, the loss is 0.
+    The products are in the dtype of `hidden`, or with `fp8` as in `layers.Linear`. If every row is ignored, the loss is 0.
     """
-    return linear_cross_entropy_total(hidden, kernel, labels, ignore_index, label_smoothing, bias=bias).mean
+    return linear_cross_entropy_total(hidden, kernel, labels, ignore_index, label_smoothing, bias=bias, fp8=fp8).mean
 
 
 def linear_cross_entropy_total(
@@ -112,6 +113,7 @@ def linear_cross_entropy_total(
     label_smoothing: float = 0.0,
     *,
     bias: Float[Array, " classes"] | None = None,
+    fp8: bool = False,
 ) -> Total:
     """The sum and the count whose quotient is `linear_cross_entropy`."""
     check_fraction("label_smoothing", label_smoothing)
@@ -122,7 +124,7 @@ def linear_cross_entropy_total(
     labels = labels.astype(int)
     scored = labels != ignore_index
     labels = jnp.where(scored, jnp.where(labels < 0, kernel.shape[1], labels), -1)  # Out of range, they give NaN.
-    total = pallas_kernels.linear_cross_entropy(hidden, kernel, labels, bias=bias)
+    total = pallas_kernels.linear_cross_entropy(hidden, kernel, labels, bias=bias, fp8=fp8)
     if label_smoothing:  # adds that share of the gap between the label's logit and the mean logit
         table = widen(kernel).T
         gaps = (jnp.where(scored[..., None], widen(hidden), 0) * _above_mean(table, labels)).sum(-1)

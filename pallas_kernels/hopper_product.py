@@ -24,6 +24,7 @@ TILE_ROWS = 128
 TILE_COLUMNS = 128
 PAIR = 2
 BAND = 8  # pairs of tiles down a column that are done before the next column, so that both operands stay in L2
+FP8_COLUMNS = 1536  # from here on, FP8 saves more time than rounding the left operand takes
 _CONSUMERS = 2
 _STAGED = 2  # chunks of results that a consumer can have on their way out
 
@@ -63,6 +64,7 @@ class Product:
     per_row: Sequence[jax.Array] = ()
     per_column: Sequence[jax.Array] = ()
     widths: Sequence[int] = ()
+    fp8: bool = False  # whether both operands may be rounded to E4M3, each row with a scale of its own
 
     def compute(self) -> Results:
         return self.reduce(self.overwrite(self.allocate(), True))
@@ -84,14 +86,19 @@ class Product:
     def overwrite(self, parts: Results, wanted: Any) -> Results:
         """`parts` filled in, or as they are unless `wanted`. Unlike a conditional, this never waits for the host."""
         plan = self._plan
-        chunks = jnp.stack([right.reshape(-1, CHUNK, right.shape[1]) for right in self.rights], 1)
+        lefts, rights, per_row, per_column = self.lefts, self.rights, self.per_row, self.per_column
+        if plan.fp8:
+            left, row_scales = _quantize(jnp.concatenate(lefts, 1))
+            rights, column_scales = zip(*map(_quantize, rights), strict=True)
+            lefts, per_row, per_column = [left], [row_scales, *per_row], [*column_scales, *per_column]
+        chunks = jnp.stack([right.reshape(-1, CHUNK, right.shape[1]) for right in rights], 1)
         inputs = {
             "wanted": jnp.asarray(wanted, jnp.int32).reshape(1),
-            "lefts": list(self.lefts),
+            "lefts": list(lefts),
             "right": chunks.reshape(-1, chunks.shape[3]),
             "matrices": list(self.matrices),
-            "per_row": [_padded(x, plan.down * PAIR * TILE_ROWS) for x in self.per_row],
-            "per_column": [_padded(x, plan.across * plan.columns) for x in self.per_column],
+            "per_row": [_padded(x, plan.down * PAIR * TILE_ROWS) for x in per_row],
+            "per_column": [_padded(x, plan.across * plan.columns) for x in per_column],
         }
         return _launch(self.name, self.epilogue, plan, inputs, parts)
 
@@ -106,10 +113,11 @@ class Product:
 
     @property
     def _plan(self) -> "_Plan":
-        rows, depth, groups, step = len(self.lefts[0]), self.rights[0].shape[1], len(self.rights), CHUNK
-        columns = TILE_COLUMNS // groups
+        rows, depth, groups = len(self.lefts[0]), self.rights[0].shape[1], len(self.rights)
+        fp8 = self.fp8 and groups * len(self.rights[0]) >= FP8_COLUMNS and depth % 16 == 0
+        columns, step = TILE_COLUMNS // groups, 2 * CHUNK if fp8 else CHUNK
         down, across = pl.cdiv(rows, PAIR * TILE_ROWS), pl.cdiv(len(self.rights[0]), columns)
-        return _Plan(down, across, columns, groups, step, pl.cdiv(depth, step), len(self.widths) or 1)
+        return _Plan(down, across, columns, groups, step, pl.cdiv(depth, step), len(self.widths) or 1, fp8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,6 +131,7 @@ class _Plan:
     step: int  # along the contracted axis
     steps: int
     cuts: int  # arrays that each resulting matrix is cut into
+    fp8: bool
 
     @property
     def pairs(self) -> int:
@@ -142,6 +151,20 @@ class _Plan:
 
     def slot(self, turn: jax.Array, step: Index) -> jax.Array:
         return hopper.divide(turn * self.steps + step, self.slots)[1]
+
+
+def _quantize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`x` in E4M3, and the factor that restores each row."""
+    wide, dtype = x.astype(jnp.float32), jnp.float8_e4m3fn
+    scales = jnp.maximum(jnp.abs(wide).max(1) / float(jnp.finfo(dtype).max), 1e-30)
+    return (wide * (1 / scales)[:, None]).astype(dtype), scales
+
+
+def _restore(operands: Operands) -> Operands:
+    """Apply the factors of `_quantize`, which come first among the vectors."""
+    products, matrices, (row_scales, *per_row), per_column = operands
+    scaled = [x * row_scales * column_scales for x, column_scales in zip(products, per_column, strict=False)]
+    return Operands(scaled, matrices, per_row, per_column[len(products) :])
 
 
 def _padded(vector: jax.Array, size: int) -> jax.Array:
@@ -298,7 +321,7 @@ def _finish_tile(plan: _Plan, refs: SimpleNamespace, epilogue: Callable, turn: j
             [hopper.per_row(vector, shape) for vector in per_row],
             [hopper.per_column(hopper.load_columns(vector.at[columns(chunk)]), shape) for vector in refs.per_column],
         )
-        results = epilogue(operands)
+        results = epilogue(_restore(operands) if plan.fp8 else operands)
         for index, value in enumerate(results.matrices):
             send(chunk * count + index, value)
         for value, target in zip(results.column_sums, refs.results.column_sums, strict=True):

@@ -55,11 +55,6 @@ class FeedForward:
     ) -> Float[Array, "... d_model"]:
         """A `residual` is added to the result, which saves a pass over memory."""
         check_shape("FeedForward's input", x.shape, ..., len(self.up.kernel))
-        if self.up.fp8:
-            activate = ACTIVATIONS[self.activation]
-            return self.down(
-                activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x), residual=residual
-            )
         return feed_forward(
             jnp.asarray(x, ops.float_dtype(x)),
             self.up.weights,
@@ -67,4 +62,5 @@ class FeedForward:
             activation="silu" if self.activation == "swiglu" else self.activation,
             gate=self.gate and self.gate.weights,
             residual=residual,
+            fp8=self.up.fp8,
         )

@@ -5,7 +5,7 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from nnjax import fp8, ops
+from nnjax import ops
 from nnjax.checks import check_shape, check_sizes
 from nnjax.layers.initializers import xavier_uniform
 from nnjax.layers.pytree import layer, static
@@ -14,7 +14,7 @@ from pallas_kernels import linear
 
 @layer
 class Linear:
-    """x·kernel + bias. With `fp8`, the products of both passes take 8-bit operands."""
+    """x·kernel + bias. With `fp8`, a Hopper GPU rounds the operands of large products to 8 bits."""
 
     kernel: Float[Array, "inputs outputs"]
     bias: Float[Array, " outputs"] | None
@@ -44,11 +44,4 @@ def project(x: Array, *layers: Linear, residual: Array | None = None) -> list[Ar
     """Each of `layers` applied to `x`, which is read once."""
     check_shape("Linear's input", x.shape, ..., layers[0].kernel.shape[0])
     x = jnp.asarray(x, ops.float_dtype(x))
-    if layers[0].fp8:
-        ys = [fp8.dot(x.reshape(-1, x.shape[-1]), a.kernel.astype(x.dtype)) for a in layers]
-        ys = [
-            (y if a.bias is None else y + ops.per_feature(a.bias, y)).reshape(*x.shape[:-1], -1)
-            for y, a in zip(ys, layers, strict=True)
-        ]
-        return ys if residual is None else [ys[0] + residual]
-    return linear(x, *(layer.weights for layer in layers), residual=residual)
+    return linear(x, *(layer.weights for layer in layers), residual=residual, fp8=layers[0].fp8)

@@ -27,7 +27,11 @@ def next_token(label_smoothing: float = 0.0) -> Objective:
         if type(model).__call__ is not GPT.__call__:  # A model of the caller's own may do anything to its logits.
             return {"loss": cross_entropy_total(model(tokens, **options), targets, IGNORED, smoothing)}
         hidden, head = model.hidden_states(tokens, **options), model.output_layer()
-        return {"loss": linear_cross_entropy_total(hidden, head.kernel, targets, IGNORED, smoothing, bias=head.bias)}
+        return {
+            "loss": linear_cross_entropy_total(
+                hidden, head.kernel, targets, IGNORED, smoothing, bias=head.bias, fp8=model.config.fp8
+            )
+        }
 
     return objective
 

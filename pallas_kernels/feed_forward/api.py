@@ -21,6 +21,7 @@ def feed_forward(
     activation: str,
     gate: Projection | None = None,
     residual: jax.Array | None = None,
+    fp8: bool = False,
     implementation: str | None = None,
 ) -> jax.Array:
     """`down(activation(up(x))) + residual`, or with a gate `down(activation(gate(x)) * up(x)) + residual`.
@@ -32,6 +33,7 @@ def feed_forward(
         activation: "quick_gelu", "gelu_tanh", "gelu_erf", "silu", "relu" or "relu_squared".
         gate: Like `up`.
         residual: `[..., outputs]`.
+        fp8: Let the Hopper kernel round the operands of wide products to 8 bits, except for the kernels' gradients.
         implementation: "hopper" or "reference"; None picks the fastest that serves the call.
     """
     if activation not in ACTIVATIONS:
@@ -43,31 +45,32 @@ def feed_forward(
     refusal = projection_refusal(x, [*projections, down], residual, implementation)
     function: Callable[..., jax.Array] = reference.feed_forward
     if backends.choose(implementation, {"hopper": refusal}) == "hopper":
-        function = functools.partial(_fused, automatic=not implementation)
+        function = functools.partial(_fused, fp8=fp8, automatic=not implementation)
     residual = None if residual is None else as_rows(residual)
     y = function(as_rows(x), cast(projections, x), *cast([down], x), residual, activation)
     return y.reshape(*x.shape[:-1], y.shape[1])
 
 
-@functools.partial(jax.jit, static_argnames=("activation", "automatic"))
+@functools.partial(jax.jit, static_argnames=("activation", "fp8", "automatic"))
 def _fused(
     x: jax.Array,
     projections: list[Projection],
     down: Projection,
     residual: jax.Array | None,
     activation: str,
+    fp8: bool,
     automatic: bool,
 ) -> jax.Array:
     from pallas_kernels.feed_forward import hopper
 
     fused = Fused(
-        functools.partial(hopper.forward, activation=activation),
-        hopper.backward,
+        functools.partial(hopper.forward, activation=activation, fp8=fp8),
+        functools.partial(hopper.backward, fp8=fp8),
         argument_axes=("m_", [("_n", "n")] * len(projections), ("n_", "_+n"), "m_+n"),
         result_axes="m_",
         saved_axes="mn",
         granules={"m": 1, "n": 64},
-        primal=lambda *arguments: hopper.forward(*arguments, activation, saving=False)[0],
+        primal=lambda *arguments: hopper.forward(*arguments, activation, fp8, saving=False)[0],
     )
     plain = functools.partial(reference.feed_forward, activation=activation)
     return fused.on_hopper_or(plain, automatic)(x, projections, down, residual)

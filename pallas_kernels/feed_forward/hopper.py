@@ -74,19 +74,20 @@ def forward(
     down: Projection,
     residual: jax.Array | None,
     activation: str,
+    fp8: bool,
     saving: bool = True,
 ) -> tuple[jax.Array, Sequence[jax.Array]]:
     """The output, and the hidden features with their slope along each projection."""
     epilogue = _activate(activation, tuple(bias is not None for _, bias in projections), saving)
     kernels, biases = [kernel.T for kernel, _ in projections], [bias for _, bias in projections if bias is not None]
-    saved = Product("feed_forward", epilogue, [x], kernels, per_column=biases).compute().matrices
-    return linear.forward(saved[0], [down], residual)[0], saved
+    saved = Product("feed_forward", epilogue, [x], kernels, per_column=biases, fp8=fp8).compute().matrices
+    return linear.forward(saved[0], [down], residual, fp8)[0], saved
 
 
-def backward(arguments: tuple, saved: Sequence[jax.Array], d_out: jax.Array) -> tuple:
+def backward(arguments: tuple, saved: Sequence[jax.Array], d_out: jax.Array, fp8: bool) -> tuple:
     (x, projections, down, residual), (hidden, *slopes) = arguments, saved
     epilogue = _chain(tuple(bias is not None for _, bias in projections))
-    d_hidden, sums, *_ = Product("feed_forward_gradient", epilogue, [d_out], [down[0]], slopes).compute()
+    d_hidden, sums, *_ = Product("feed_forward_gradient", epilogue, [d_out], [down[0]], slopes, fp8=fp8).compute()
     d_biases = iter(sums)
     d_projections = [
         (
@@ -96,7 +97,7 @@ def backward(arguments: tuple, saved: Sequence[jax.Array], d_out: jax.Array) -> 
         for d, (kernel, bias) in zip(d_hidden, projections, strict=True)
     ]
     gradients = (
-        linear.input_gradient(projections, d_hidden),
+        linear.input_gradient(projections, d_hidden, fp8),
         d_projections,
         linear.projection_gradient(hidden, down, d_out),
     )

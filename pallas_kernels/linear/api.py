@@ -16,6 +16,7 @@ def linear(
     x: jax.Array,
     *projections: Projection,
     residual: jax.Array | None = None,
+    fp8: bool = False,
     implementation: str | None = None,
 ) -> list[jax.Array]:
     """`x @ kernel + bias + residual` for each projection, reading `x` once.
@@ -24,11 +25,14 @@ def linear(
         x: `[..., inputs]`, in the floating type to compute in.
         projections: Each a kernel `[inputs, outputs]`, and a bias `[outputs]` or None.
         residual: `[..., outputs]`, if there is one projection.
+        fp8: Let the Hopper kernel round the operands of wide products to 8 bits, except for the kernels' gradients.
         implementation: "hopper" or "reference"; None picks the fastest that serves the call.
     """
     check_projections(x, projections, residual)
     backend = backends.choose(implementation, {"hopper": projection_refusal(x, projections, residual, implementation)})
-    function = reference.linear if backend == "reference" else functools.partial(_fused, automatic=not implementation)
+    function = (
+        reference.linear if backend == "reference" else functools.partial(_fused, fp8=fp8, automatic=not implementation)
+    )
     outputs = function(as_rows(x), cast(projections, x), None if residual is None else as_rows(residual))
     return [y.reshape(*x.shape[:-1], y.shape[1]) for y in outputs]
 
@@ -69,13 +73,15 @@ def projection_refusal(
     return backends.fused_refusal(x, implementation, [size for kernel, _ in projections for size in kernel.shape], 64)
 
 
-@functools.partial(jax.jit, static_argnames="automatic")
-def _fused(x: jax.Array, projections: list[Projection], residual: jax.Array | None, automatic: bool) -> list[jax.Array]:
+@functools.partial(jax.jit, static_argnames=("fp8", "automatic"))
+def _fused(
+    x: jax.Array, projections: list[Projection], residual: jax.Array | None, fp8: bool, automatic: bool
+) -> list[jax.Array]:
     from pallas_kernels.linear import hopper
 
     fused = Fused(
-        lambda *arguments: (hopper.forward(*arguments), ()),
-        hopper.backward,
+        lambda *arguments: (hopper.forward(*arguments, fp8), ()),
+        functools.partial(hopper.backward, fp8=fp8),
         argument_axes=("mk", [("kn", "n+k")] * len(projections), "mn+k"),
         result_axes="mn",
         saved_axes=(),

@@ -20,6 +20,7 @@ def linear_cross_entropy(
     labels: jax.Array,
     *,
     bias: jax.Array | None = None,
+    fp8: bool = False,
     implementation: str | None = None,
 ) -> jax.Array:
     """The sum over rows of `-log_softmax(hidden @ kernel + bias)[label]`, holding one chunk of the logits at a time.
@@ -29,6 +30,7 @@ def linear_cross_entropy(
         kernel: `[width, classes]`.
         labels: Integers `[...]`. A negative one leaves its row out, whatever that holds. One too large gives NaN.
         bias: `[classes]`, or None.
+        fp8: Let the Hopper kernel round the operands of the logits to 8 bits.
         implementation: "hopper", "xla" or "reference"; None picks the fastest that serves the call.
     """
     if not jnp.issubdtype(hidden.dtype, jnp.floating) or not jnp.issubdtype(labels.dtype, jnp.integer):
@@ -42,12 +44,14 @@ def linear_cross_entropy(
     refusal = backends.fused_refusal(hidden, implementation or "any size", [len(kernel)], 8)
     if implementation is None and labels.size * kernel.shape[1] < 8 * backends.FUSE_FROM:
         refusal = "there are too few logits"
+    if kernel.shape[1] > 2**24:
+        refusal = "it compares labels in float32, which holds 2²⁴ classes"
     backend = backends.choose(implementation, {"hopper": refusal, "xla": None})
     logits, rows = CPU_CHUNK if backends.target() == "cpu" else ACCELERATOR_CHUNK
-    return _total(hidden, kernel, bias, labels, max(logits // kernel.shape[1], rows), backend, not implementation)
+    return _total(hidden, kernel, bias, labels, max(logits // kernel.shape[1], rows), backend, fp8, not implementation)
 
 
-@functools.partial(jax.jit, static_argnums=(4, 5, 6))
+@functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
 def _total(
     hidden: jax.Array,
     kernel: jax.Array,
@@ -55,6 +59,7 @@ def _total(
     labels: jax.Array,
     most_rows: int,
     backend: str,
+    fp8: bool,
     automatic: bool,
 ) -> jax.Array:
     width, classes = kernel.shape
@@ -68,7 +73,7 @@ def _total(
     if backend == "hopper":
         from pallas_kernels.linear_cross_entropy import hopper
 
-        score, multiple = hopper_or(hopper.score, chunks.score, automatic), 128
+        score, multiple = hopper_or(functools.partial(hopper.score, fp8=fp8), chunks.score, automatic), 128
     fused = Fused(
         functools.partial(chunks.forward, score=score, most_rows=most_rows, class_multiple=multiple),
         lambda arguments, saved, d_total: (*chunks.backward(saved, d_total, arguments[:3]), None),

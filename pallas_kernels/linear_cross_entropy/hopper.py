@@ -16,26 +16,27 @@ REACH = 50.0  # nats; exp overflows at 88
 
 
 def _exponentiate(operands: Operands) -> Results:
-    logits = sum(operands.per_column, operands.products[0])
-    weights = jnp.exp(logits - operands.per_row[0])
+    """Leaves out the label's own class, so that a small loss is not the difference of two large numbers."""
+    (product,), _, (offsets, labels), (classes, *bias) = operands
+    logits = jnp.where(classes == labels, -jnp.inf, sum(bias, product))
+    weights = jnp.exp(logits - offsets)
     return Results([weights], row_sums=[weights], row_maxima=[logits])
 
 
-def score(hidden: jax.Array, table: jax.Array, bias: jax.Array | None, labels: jax.Array) -> Scores:
+def score(hidden: jax.Array, table: jax.Array, bias: jax.Array | None, labels: jax.Array, fp8: bool) -> Scores:
     own = (hidden.astype(jnp.float32) * table.at[labels].get(mode="clip").astype(jnp.float32)).sum(1)
     own = own if bias is None else own + bias.at[labels].get(mode="clip").astype(jnp.float32)
-    product = Product(
-        "head", _exponentiate, [hidden], [table], per_row=[own], per_column=[] if bias is None else [bias]
-    )
+    per_column = [jnp.arange(len(table)), *([] if bias is None else [bias])]
+    product = Product("head", _exponentiate, [hidden], [table], per_row=[own, labels], per_column=per_column, fp8=fp8)
     parts = product.overwrite(product.allocate(), True)
 
     peaks = product.reduce(parts).row_maxima[0]
-    far = jnp.abs(peaks - own) > REACH
+    far = peaks - own > REACH
     offsets = jnp.where(far, peaks, own)
-    results = product.reduce(dataclasses.replace(product, per_row=[offsets]).overwrite(parts, far.any()))
+    results = product.reduce(dataclasses.replace(product, per_row=[offsets, labels]).overwrite(parts, far.any()))
 
-    weight = jnp.exp(jnp.minimum(own - offsets, 0))
-    mass = jnp.maximum(results.row_sums[0], weight)
+    others = results.row_sums[0]
     chosen = results.matrices[0].at[jnp.arange(len(labels)), labels]
-    slopes = chosen.set((weight - mass).astype(hidden.dtype), unique_indices=True, mode="clip")
-    return Scores(jnp.log(mass) + jnp.maximum(offsets - own, 0), slopes, 1 / mass)
+    slopes = chosen.set(-others.astype(hidden.dtype), unique_indices=True, mode="clip")
+    losses = jnp.where(far, jnp.log(others) + offsets - own, jnp.log1p(others))
+    return Scores(losses, slopes, 1 / (others + ~far))
