@@ -28,10 +28,14 @@ RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.
 """The shipped recipes: inside an installed package, or beside it in a checkout."""
 
 _MAY_CHANGE = {
+    "model": {"remat"},
     "data": {"path", "dataset", "validation_path"},  # The fingerprint tells whether the data is the same.
     "train": {"accumulate", "fsdp", "log_every", "eval_every", "save_every", "tensorboard"},
 }
 """The settings in which a recipe may differ from the run that it resumes."""
+
+_HASHED_ONLY_IF_SET = {"model.qk_norm", "model.fp8"}
+"""A new setting belongs here, or the default folder of every stored run would change its name."""
 
 
 class Base(NamedTuple):
@@ -86,7 +90,9 @@ class Recipe:
     @property
     def digest(self) -> str:
         """The same for recipes that name the same data and resume the same run."""
-        return digest_of([self._binding(self.model_config()), dataclasses.asdict(self.data)])
+        binding = self._binding(self.model_config())
+        hashed = {key: value for key, value in binding.items() if value or key not in _HASHED_ONLY_IF_SET}
+        return digest_of([hashed, dataclasses.asdict(self.data)])
 
     def check_fits(self, run: Run, data: TextData | ImageData | None = None) -> None:
         """Raise unless this recipe continues `run`. Without `data`, the run is trusted for what the data decides."""

@@ -34,7 +34,7 @@ def run_training(source: str, overrides: list[str], out: Path | None) -> None:
         with run.locked():
             recipe.check_fits(run)
     if recipe.train.tensorboard and not find_spec("tensorboardX"):
-        raise ValueError("train.tensorboard needs the package tensorboardX. Install nnjax[tensorboard].")
+        raise ValueError("train.tensorboard needs a package that is missing: pip install tensorboardX")
     layout = sharding.Layout.for_rows(recipe.train.batch_size // recipe.train.accumulate, fsdp=recipe.train.fsdp)
     _check_memory(recipe, layout)
     data = recipe.load_data(track_reading, run.description()[1] if run.exists() else None)

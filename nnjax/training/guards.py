@@ -15,8 +15,8 @@ from nnjax.training.step import Outcome
 
 MOST_SKIPS_IN_A_ROW = 10
 MEMORY_ADVICE = (
-    "Raise train.accumulate, which splits each batch into parts; set train.fsdp=true if there are several devices; "
-    "or choose a smaller model or batch."
+    "Raise train.accumulate, which splits each batch into parts; set model.remat=true for a transformer, or "
+    "train.fsdp=true if there are several devices; or choose a smaller model or batch."
 )
 
 

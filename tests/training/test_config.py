@@ -22,6 +22,12 @@ def test_the_default_folder_is_the_same_for_commands_that_resume_each_other():
     assert (digests[0], len(set(digests))) == (digests[1], 3)
 
 
+def test_the_default_folder_of_a_stored_run_keeps_its_name():
+    assert [load_recipe(name).digest[:8] for name in ("demo", "mnist-vit")] == ["16078ba1", "f8e3a288"]
+    assert load_recipe("demo", ["model.remat=true"]).digest[:8] == "16078ba1"
+    assert load_recipe("demo", ["model.fp8=true"]).digest[:8] != "16078ba1"
+
+
 def test_overrides_take_their_settings_type():
     overrides = "data.path=2024", "data.flip=true", "optimizer.learning_rate=3e-4", "optimizer.clip_norm=null"
     recipe = load_recipe("mnist-mlp", [*overrides, "model.hidden_sizes=[3,4]", "model.image_size=[5,6]"])
