@@ -87,7 +87,11 @@ def draw(found: list[Result], path: Path) -> None:
     bars = axes.barh([each.task for each in found], [each.speedup for each in found], 0.7, color=colours)
     axes.bar_label(bars, fmt="{:.2f}×", padding=3)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xlabel="Speed over the best peer on an H100", xmargin=0.1, ylim=(len(found) - 0.4, -0.6))
+    axes.set(
+        xlabel="Speed over the best peer on an H100",
+        xlim=(0, 1.12 * max(each.speedup for each in found)),
+        ylim=(len(found) - 0.4, -0.6),
+    )
     axes.spines[["top", "right"]].set_visible(False)
     with matplotlib.rc_context({"svg.hashsalt": "nnjax"}):  # The same figures then give the same file.
         figure.savefig(path, metadata={"Date": None})
