@@ -10,6 +10,7 @@ import optax
 
 from nnjax import optim
 from nnjax.checks import check_choice, check_fraction, check_positive
+from nnjax.training.clipping import clip_by_global_norm
 
 Decay = Literal["linear", "cosine"]
 _OPTIONS = "beta", "b1", "b2", "eps", "momentum", "nesterov", "ns_steps", "adamw_scale"
@@ -54,9 +55,7 @@ class OptimizerConfig:
         if "weight_decay" not in foreign_options(self.name):
             options["mask"] = optim.decay_mask
         optimizer = optim.create_optimizer(self.name, self.schedule(steps), self.weight_decay, **options)
-        return (
-            optimizer if self.clip_norm is None else optax.chain(optax.clip_by_global_norm(self.clip_norm), optimizer)
-        )
+        return optimizer if self.clip_norm is None else optax.chain(clip_by_global_norm(self.clip_norm), optimizer)
 
     def schedule(self, steps: int) -> optax.Schedule:
         """A linear rise over the first `warmup_fraction` of the steps, and a fall to 0 over the last `decay_fraction`.

@@ -10,8 +10,8 @@ import optax
 from flax import nnx
 
 from nnjax.losses import Total
-from nnjax.ops import widen
 from nnjax.sharding import Layout
+from nnjax.training.clipping import global_norm
 from nnjax.training.objectives import Objective
 
 
@@ -96,8 +96,7 @@ def make_eval_step(
 
 def has_finite_norm(tree: Any) -> jax.Array:
     """Also false where squares overflow, as they would in Adam. Clipping needs the same sum, so it is taken once."""
-    leaves = [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
-    return jnp.isfinite(optax.tree.norm(list(map(widen, leaves))))
+    return jnp.isfinite(global_norm(tree))
 
 
 def _part(index: jax.Array, parts: int, array: jax.Array) -> jax.Array:
