@@ -38,5 +38,6 @@ def test_the_demo_trains_from_an_installed_package(tmp_path, source):
     assert output("-c", "from nnjax.config import RECIPES; print(RECIPES)").strip() == str(site / "nnjax/recipes")
     assert {path.name for path in (ROOT / "configs").iterdir()} == {p.name for p in (site / "nnjax/recipes").iterdir()}
     assert len(list(site.glob("*/py.typed"))) == 2
+    assert output(site / "bin/nnjax", "--version").startswith("nnjax 0.")
     smaller = "train.steps=2", "data.validation_fraction=0.001"
     assert "step 2/2" in output(site / "bin/nnjax", "train", "demo", *smaller)

@@ -36,8 +36,18 @@ def _errors_as_messages() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(", ".join(f"{package} {version(package)}" for package in ("nnjax", "jax", "flax", "optax")))
+        raise typer.Exit
+
+
 @app.callback()
-def _before_each_command() -> None:
+def _before_each_command(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the versions and exit.")] = False,
+) -> None:
     # Importing and tracing make many long-lived objects, which the collector would scan again and again.
     gc.set_threshold(100_000)
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # JAX reads these when a command first imports it.

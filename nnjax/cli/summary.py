@@ -25,6 +25,7 @@ def summary(recipe: Recipe, model: Model, data: TextData | ImageData, layout: La
         "model": f"{type(model).__name__} with {total(costs(config)).parameters:,} parameters",
     }
     if not isinstance(config, MLPConfig):
+        lines["device"] += " with FP8 products" if config.fp8 else ""
         rows = recipe.train.batch_size // recipe.train.accumulate, config.seq_len
         q, k = (
             jax.ShapeDtypeStruct((*rows, heads, config.head_width), config.compute_dtype())

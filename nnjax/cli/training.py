@@ -131,14 +131,15 @@ def _tensorboard(run: Run, wanted: bool) -> Iterator[Callable[[Metrics], None]]:
 
 
 def _check_memory(recipe: Recipe, layout: sharding.Layout) -> None:
-    """Refuse sizes for which even the weights, their gradients and the products' outputs exceed a device."""
+    """Refuse sizes for which even the weights, their gradients and the saved activations exceed a device."""
     config, train, device, count = recipe.model_config(), recipe.train, jax.local_devices()[0], len(layout.devices)
     available = (device.memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total
     parameters = total(costs(config)).parameters
     if isinstance(config, MLPConfig):
         activations = sum(config.widths)
     else:
-        activations = config.seq_len * config.num_layers * (4 * config.d_model + config.d_ff)
+        per_block = config.d_model if config.remat else 4 * config.d_model + config.d_ff
+        activations = config.seq_len * config.num_layers * per_block
     activations *= train.batch_size // train.accumulate // count
     needed = 8 * parameters // (count if train.fsdp else 1) + activations * config.compute_dtype().itemsize
     if needed > available:

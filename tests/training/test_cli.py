@@ -7,9 +7,11 @@ import struct
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
+import psutil
 import pytest
 from flax import nnx
 from PIL import Image
@@ -190,6 +192,15 @@ def test_a_mistake_gives_one_line_before_anything_compiles(tmp_path, monkeypatch
     assert re.fullmatch(f"Error: .*{re.escape(message)}.*\n", result.stderr)
     assert not caplog.records
     assert not Path("run").exists()
+
+
+def test_remat_admits_a_batch_that_would_not_fit_without(tmp_path, monkeypatch):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=2**30))
+    monkeypatch.setattr(type(jax.local_devices()[0]), "memory_stats", lambda _: None)
+    batch = f"train.batch_size={16384 * jax.device_count()}"
+    command = "train", "demo", batch, "model.dtype=float32", "data.path=missing", "--out", tmp_path / "run"
+    assert "set model.remat=true" in nnjax_command(*command).stderr
+    assert "'missing', which does not exist" in nnjax_command(*command, "model.remat=true").stderr
 
 
 def test_compiling_would_have_been_noticed(caplog):
