@@ -4,7 +4,7 @@ model:
   d_model: 384
   num_heads: 6
   d_ff: 1536
-  num_layers: 6
+  num_layers: 4
   seq_len: 512
   positions: rope
   rope_layout: half
@@ -15,12 +15,12 @@ data:
   dataset: shakespeare
 optimizer:
   name: muon_adamw
-  learning_rate: 0.008
+  learning_rate: 0.006
   weight_decay: 1.0
   decay_fraction: 0.9
   b2: 0.99
 train:
-  steps: 700
-  batch_size: 32
+  steps: 1200
+  batch_size: 16
   log_every: 50
-  eval_every: 350
+  eval_every: 1200
