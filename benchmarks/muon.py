@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from benchmarks.timing import milliseconds
@@ -22,6 +23,7 @@ from nnjax import optim
 Shapes = list[tuple[int, ...]]
 
 RATE = 1e-3
+LAPS = 5  # the contenders take turns, because the machine's speed drifts
 WORKLOADS: dict[str, Shapes] = {
     "tiny": [(16, 16), (16, 64), (64, 16)] * 2,
     "small": ([(128, 128)] * 4 + [(128, 512), (512, 128)]) * 4,
@@ -109,10 +111,14 @@ def main() -> None:
             programs = list(pool.map(jax.stages.Lowered.compile, map(Contender.lower, entries.values())))
         size = sum(map(math.prod, WORKLOADS[workload]))
         calls = (2 if size > 10**5 else 50) if on_cpu else (5 if size > 10**6 else 50)
-        times = {
-            name: milliseconds(entry.stepper(program), jax.block_until_ready, calls)
-            for (name, entry), program in zip(entries.items(), programs, strict=True)
-        }
+        laps = [
+            [
+                milliseconds(entry.stepper(program), jax.block_until_ready, calls)
+                for entry, program in zip(entries.values(), programs, strict=True)
+            ]
+            for _ in range(LAPS)
+        ]
+        times = dict(zip(entries, np.median(laps, axis=0), strict=True))
         print(f"{workload:14}", " | ".join(f"{name} {time:.3f}" for name, time in times.items()), flush=True)
 
 

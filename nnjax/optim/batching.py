@@ -17,6 +17,7 @@ from nnjax.optim.settings import Scalar
 
 BATCH_ELEMENTS = 2**28  # bounds the workspace
 BATCH_LEAVES = 64  # XLA takes the norms in one kernel, which can read at most 96 arrays
+FILLS_DEVICE = 6 * 2**20  # elements, from which a batch gains little by growing or by running beside another
 TRANSPOSE_BELOW = 2**20  # a larger matrix costs more to transpose than a batch of its own does
 
 
@@ -72,13 +73,26 @@ def _orthogonalise(
     arrays: list[jax.Array], iteration: Iteration, axes: tuple[Axes, ...], mesh: AbstractMesh
 ) -> list[jax.Array]:
     stacks, unfolders = zip(*map(_fold, arrays, axes), strict=True)
-    results = list(arrays)
-    for batch in _batches(stacks):
+    results, halves = list(arrays), _halves(after=jnp.zeros(()))
+    for batch in _batches(stacks, mesh):
         members = [stacks[i] for i in batch]
-        x = _shared(iteration, _normalised(members, iteration), mesh)
+        x = _shared(iteration, _normalised(members, halves, iteration), mesh)
+        x = jax.lax.optimization_barrier(x)  # or XLA would not merge the kernels that read its parts
+        if x.size >= FILLS_DEVICE:
+            halves = _halves(after=x[0, 0, 0])
         for i, part in zip(batch, jax.lax.split(x, [len(member) for member in members]), strict=True):
             results[i] = unfolders[i](part)
     return results
+
+
+def _halves(after: jax.Array) -> jax.Array:
+    """A factor of ½ for each member of a batch, which seems to depend on `after`.
+
+    XLA merges the members' kernels because they read one array, and starts them only once `after` is known. On a CPU
+    it would otherwise work on all batches at once, with memory for each.
+    """
+    half = jnp.where(jax.lax.optimization_barrier(False), jax.lax.stop_gradient(after).astype(jnp.float32), 0.5)
+    return jax.lax.optimization_barrier(jnp.full(BATCH_LEAVES, half))
 
 
 def _fold(array: jax.Array, axes: Axes) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
@@ -97,28 +111,35 @@ def _fold(array: jax.Array, axes: Axes) -> tuple[jax.Array, Callable[[jax.Array]
     return moved.reshape(count, rows, columns), unfold
 
 
-def _batches(stacks: Sequence[jax.Array]) -> list[list[int]]:
-    """Group the indices of stacks with equal matrices into batches of about equal, bounded size."""
+def _batches(stacks: Sequence[jax.Array], mesh: AbstractMesh) -> list[list[int]]:
+    """Group the indices of stacks with equal matrices into batches of about equal, bounded size.
+
+    A deep, wide model on one device gets one matrix of each block in a batch: batches of one length share their
+    compiled kernels.
+    """
     groups = defaultdict(list)
     for i, stack in enumerate(stacks):
         groups[stack.shape[1:], stack.dtype].append(i)
+    blocks = math.gcd(*map(len, groups.values()))  # how often a model repeats its shapes
     batches = []
     for group in groups.values():
         most = min(BATCH_LEAVES, BATCH_ELEMENTS // max(1, *(stacks[i].size for i in group)) or 1)
+        if mesh.size <= 1 and blocks >= 8 and blocks * min(stacks[group[0]].shape[1:]) ** 2 >= FILLS_DEVICE:
+            most = min(most, blocks)
         batches += [batch.tolist() for batch in np.array_split(group, math.ceil(len(group) / most))]
     return batches
 
 
-def _normalised(stacks: list[jax.Array], iteration: Iteration) -> jax.Array:
+def _normalised(stacks: list[jax.Array], halves: jax.Array, iteration: Iteration) -> jax.Array:
     """Join stacks, and divide each matrix by its norm plus ε, for any finite values."""
-    working = jnp.dtype(iteration.working_dtype(stacks[0].dtype))
-    wide = jnp.promote_types(stacks[0].dtype, jnp.float32)
-    eps = jnp.asarray(iteration.eps, wide)
-    if working.itemsize == 2 < stacks[0].dtype.itemsize:
+    dtype = stacks[0].dtype
+    working, wide = jnp.dtype(iteration.working_dtype(dtype)), jnp.promote_types(dtype, jnp.float32)
+    stacks = [stack.astype(wide) * halves[i].astype(wide) for i, stack in enumerate(stacks)]
+    eps = jnp.asarray(iteration.eps, wide) / 2
+    if working.itemsize == 2 < dtype.itemsize:
         # The kernel that updates the momentum writes this too, so gradients are read once.
         # bfloat16 holds half of any float32, whereas float16 needs the norm first.
-        stacks = [jax.lax.optimization_barrier((stack / 2).astype(jnp.bfloat16)) for stack in stacks]
-        eps /= 2
+        stacks = [jax.lax.optimization_barrier(stack.astype(jnp.bfloat16)) for stack in stacks]
     x = jnp.concatenate(stacks).astype(wide)
     # One pass sums the squares both as they are and shrunk; the second sum serves where the first overflows.
     shrink = 2.0 ** (-5 * jnp.finfo(wide).maxexp // 8)

@@ -81,7 +81,9 @@ def scale_by_adam(b1: Scalar = 0.9, b2: Scalar = 0.999, eps: Scalar = 1e-8) -> o
         mean_square = accumulate(state.mean_square, updates, b2, 1 - b2, power=2)
         # 1 − βᵗ, without the cancellation that costs float32 four digits at β = 0.999.
         weight1, weight2 = (-jnp.expm1(steps * jnp.log1p(b - 1)) for b in (b1, b2))
-        gain, floor = jnp.sqrt(weight2) / weight1, jnp.sqrt(weight2) * eps
+        # XLA merges the kernels of leaves with equal shapes if they read one array that is not a scalar.
+        factors = jnp.stack([jnp.sqrt(weight2) / weight1, jnp.sqrt(weight2) * eps])
+        gain, floor = jax.lax.optimization_barrier(factors)
 
         def direction(m: jax.Array, v: jax.Array) -> jax.Array:
             least = jnp.maximum(floor.astype(m.dtype), jnp.finfo(m.dtype).tiny)

@@ -1,5 +1,6 @@
 """The public function: checks, and the choice of a backend."""
 
+import functools
 import math
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from pallas_kernels import backends
 from pallas_kernels.symmetric_matmul import reference
 from pallas_kernels.symmetric_matmul.reference import Polynomial
+from pallas_kernels.transforms import vary_together
 
 FEWEST_TILES = 64  # With fewer, most multiprocessors would idle, whereas cuBLAS divides the work more finely.
 
@@ -43,15 +45,23 @@ def symmetric_matmul(
         refusals = {"reference": None, **refusals}
     if backends.choose(implementation, refusals) == "reference":
         return reference.symmetric_matmul(a, b, polynomial, transpose)
+    with jax.enable_x64(False):  # kernels index with int32
+        return _on_hopper(a, b, tuple(polynomial), transpose, automatic=implementation is None)
 
+
+@functools.partial(jax.jit, static_argnames=("polynomial", "transpose", "automatic"))
+def _on_hopper(a: jax.Array, b: jax.Array, polynomial: Polynomial, transpose: bool, automatic: bool) -> jax.Array:
     from pallas_kernels.symmetric_matmul import hopper  # Mosaic GPU is slow to import
 
-    with jax.enable_x64(False):  # kernels index with int32
-        stacks = (x.reshape(count, *x.shape[-2:]) for x in (a, b))
-        result = hopper.symmetric_matmul(*stacks, polynomial, transpose).reshape(*a.shape[:-2], size, size)
-    # Inside `shard_map`, a kernel's result does not vary with its operands unless we say so.
-    varying = jax.typeof(a).manual_axis_type.varying | jax.typeof(b).manual_axis_type.varying
-    return jax.lax.pcast(result, tuple(varying), to="varying") if varying else result
+    def kernel(a: jax.Array, b: jax.Array) -> jax.Array:
+        stacks = (x.reshape(-1, *x.shape[-2:]) for x in (a, b))
+        result = hopper.symmetric_matmul(*stacks, jnp.array(polynomial, jnp.float32), transpose)
+        return vary_together(result.reshape(*a.shape[:-2], *result.shape[1:]), a, b)
+
+    if not automatic:
+        return kernel(a, b)
+    plain = functools.partial(reference.symmetric_matmul, polynomial=polynomial, transpose=transpose)
+    return jax.lax.platform_dependent(a, b, cuda=kernel, default=plain)  # the arrays may be on the machine's CPU
 
 
 def _hopper_refusal(a: jax.Array, size: int, depth: int) -> str | None:

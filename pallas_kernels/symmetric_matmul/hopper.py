@@ -16,7 +16,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
 from pallas_kernels.hopper import Index, Ref
-from pallas_kernels.symmetric_matmul.reference import Polynomial
 
 TILE = 128
 STEP = 64  # along the contracted axis
@@ -51,19 +50,19 @@ class Plan:
 
     def turns(self) -> jax.Array:
         left = pl.cdiv(self.tiles, self.cluster_size) - lax.axis_index("cluster")
-        return lax.div(left + self.clusters - 1, self.clusters)
+        return hopper.divide(left + self.clusters - 1, self.clusters)[0]
 
     def tile(self, turn: jax.Array, block: jax.Array) -> Tile:
         """The triangle is folded: its first and last rows hold side + 1 tiles together, as do the next two."""
         wanted = (turn * self.clusters + lax.axis_index("cluster")) * self.cluster_size + block
-        matrix, index = _divmod(jnp.minimum(wanted, self.tiles - 1), self.tiles // self.batch)
-        fold, place = _divmod(index, self.side + 1)
+        matrix, index = hopper.divide(jnp.minimum(wanted, self.tiles - 1), self.tiles // self.batch)
+        fold, place = hopper.divide(index, self.side + 1)
         upper = place < self.side - fold
         row, column = lax.select(upper, fold, self.side - 1 - fold), lax.select(upper, fold + place, place - 1)
         return Tile(matrix, row * TILE, column * TILE, wanted < self.tiles)
 
     def slot(self, turn: jax.Array, step: Index) -> jax.Array:
-        return lax.rem(turn * self.steps + step, SLOTS)
+        return hopper.divide(turn * self.steps + step, SLOTS)[1]
 
 
 class Scratch(NamedTuple):
@@ -75,13 +74,16 @@ class Scratch(NamedTuple):
     addend_loaded: Ref
 
 
-@functools.partial(jax.jit, static_argnames=("polynomial", "transpose"))
-def symmetric_matmul(a: jax.Array, b: jax.Array, polynomial: Polynomial, transpose: bool) -> jax.Array:
-    """The product for stacks [batch, n, k], or [batch, k, n] if `transpose`."""
+@functools.partial(jax.jit, static_argnames="transpose")
+def symmetric_matmul(a: jax.Array, b: jax.Array, polynomial: jax.Array, transpose: bool) -> jax.Array:
+    """The product for stacks [batch, n, k], or [batch, k, n] if `transpose`.
+
+    The coefficients are an operand, so that one compiled kernel serves every polynomial.
+    """
     batch, size, depth = a.mT.shape if transpose else a.shape
     plan = Plan(batch, size // TILE, depth // STEP, cluster_size=2 if size >= PAIR_FROM else 1)
 
-    def kernel(a: Ref, b: Ref, out: Ref, *refs: Ref) -> None:
+    def kernel(a: Ref, b: Ref, polynomial: Ref, out: Ref, *refs: Ref) -> None:
         scratch, warpgroup, turns = Scratch(*refs), lax.axis_index("warpgroup"), plan.turns()
 
         @pl.when(warpgroup == CONSUMERS)
@@ -123,7 +125,7 @@ def symmetric_matmul(a: jax.Array, b: jax.Array, polynomial: Polynomial, transpo
         num_threads=CONSUMERS + 1,
         thread_name="warpgroup",
         kernel_name="symmetric_matmul",
-    )(a, b)
+    )(a, b, polynomial)
 
 
 def _load(plan: Plan, scratch: Scratch, turn: jax.Array, a: Ref, b: Ref, transpose: bool) -> None:
@@ -151,7 +153,7 @@ def _load(plan: Plan, scratch: Scratch, turn: jax.Array, a: Ref, b: Ref, transpo
 
 
 def _evaluate(
-    plan: Plan, scratch: Scratch, turn: jax.Array, tile: Tile, a: Ref, polynomial: Polynomial, transpose: bool
+    plan: Plan, scratch: Scratch, turn: jax.Array, tile: Tile, a: Ref, polynomial: Ref, transpose: bool
 ) -> jax.Array:
     """One tile of the polynomial, in float32."""
     consumer = lax.axis_index("warpgroup")
@@ -171,17 +173,25 @@ def _evaluate(
         plgpu.barrier_arrive(scratch.released.at[plan.slot(turn, plan.steps - 1)])
         return product
 
-    constant, linear, quadratic = polynomial
-    if linear:
+    def load_addend() -> None:
         plgpu.copy_gmem_to_smem(_window(a, tile.matrix, tile.row, tile.column), addend, addend_loaded)
-    value = quadratic * pl.run_scoped(multiply, plgpu.ACC((TILE, TILE), jnp.float32))
-    if linear:
+
+    def add_linear(value: jax.Array) -> jax.Array:
         plgpu.barrier_wait(addend_loaded)
-        value += linear * addend[...].astype(jnp.float32)
-    if constant:
+        return value + linear * addend[...].astype(jnp.float32)
+
+    def add_constant(value: jax.Array) -> jax.Array:
         i, j = (plgpu.broadcasted_iota(jnp.int32, value.shape, axis, layout=plgpu.Layout.WGMMA) for axis in (0, 1))
-        value = jnp.where(tile.row + i == tile.column + j, value + constant, value)
-    return value
+        return jnp.where(i == j, value + constant, value)
+
+    constant, linear, quadratic = (polynomial[power] for power in range(3))
+    square = a.shape[1] == a.shape[2]
+    if square:
+        pl.when(linear != 0)(load_addend)
+    value = quadratic * pl.run_scoped(multiply, plgpu.ACC((TILE, TILE), jnp.float32))
+    if square:
+        value = lax.cond(linear != 0, add_linear, lambda value: value, value)
+    return lax.cond(tile.row == tile.column, add_constant, lambda value: value, value)
 
 
 def _store(value: jax.Array, tile: Tile, staging: Ref, out: Ref) -> None:
@@ -201,7 +211,3 @@ def _store(value: jax.Array, tile: Tile, staging: Ref, out: Ref) -> None:
 
 def _window(matrices: Ref, matrix: jax.Array, row: jax.Array, column: jax.Array) -> Ref:
     return matrices.at[matrix, pl.ds(row, TILE), pl.ds(column, TILE)]
-
-
-def _divmod(x: jax.Array, divisor: int) -> tuple[jax.Array, jax.Array]:
-    return lax.div(x, divisor), lax.rem(x, divisor)

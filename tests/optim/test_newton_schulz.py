@@ -41,6 +41,17 @@ def test_half_precision_is_no_less_accurate_than_plain_bf16(shape):
         assert relative_error(result, matrix) <= relative_error(plain_iteration(matrix, jnp.bfloat16), matrix), name
 
 
+@pytest.mark.slow
+def test_constant_blocks_are_typically_no_less_accurate_than_in_plain_bf16():
+    """Their rounding errors add up or cancel by chance, in either iteration, so no single matrix tells."""
+    random = np.random.default_rng(0)
+    matrices = [np.kron(1 + random.standard_normal((2, 2)), np.ones((68, 150))).astype(np.float32) for _ in range(64)]
+    results = np.asarray(optim.newton_schulz(np.stack(matrices), dtype=jnp.float16))
+    ours = list(map(relative_error, results, matrices))
+    plain = [relative_error(plain_iteration(matrix, jnp.bfloat16), matrix) for matrix in matrices]
+    assert np.median(ours) < np.median(plain)
+
+
 def test_float32_in_the_gram_form():
     matrices = hard_matrices(320, 128)
     results = optim.newton_schulz(np.stack(list(matrices.values())), dtype=jnp.float32)
@@ -68,6 +79,30 @@ def test_finite_input_gives_bounded_output(steps):
     assert np.linalg.norm(results, 2, axis=(1, 2)).max() < 1.35
     assert not results[len(blocks)].any()
     assert np.linalg.norm(results[-2:], 2, axis=(1, 2)).min() > 0.6
+
+
+def test_a_batch_that_waits_for_a_non_finite_one_is_spared(monkeypatch):
+    monkeypatch.setattr(batching, "FILLS_DEVICE", 1)
+    grad = normal(3, 7).astype(np.float32)
+    spoilt, update = first_update(optim.scale_by_muon(), [np.full((2, 7), np.nan, np.float32), grad])
+    assert np.isnan(spoilt).all()
+    assert relative_error(update / (0.2 * 7**0.5), grad) < 1e-4
+
+
+@pytest.mark.slow
+def test_temporary_memory_does_not_grow_with_the_model():
+    muon = optim.scale_by_muon(ns_steps=1)
+
+    def step(params, state, grads):
+        updates, state = muon.update(grads, state)
+        return jax.tree.map(jnp.subtract, params, updates), state
+
+    def temporary_bytes(matrices):
+        params = [jax.ShapeDtypeStruct((8192, 16384), jnp.float32)] * matrices
+        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, jax.eval_shape(muon.init, params), params)
+        return lowered.compile().memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(24) < 1.1 * temporary_bytes(8)
 
 
 def test_a_non_finite_matrix_is_not_hidden_and_spares_its_batch():

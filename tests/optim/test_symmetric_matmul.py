@@ -95,6 +95,23 @@ def test_hopper_is_the_default_for_large_stacks_and_lowers():
 
 
 @needs_mosaic
+def test_arrays_on_the_cpu_of_a_hopper_machine_take_the_reference():
+    with backends.assume_target("hopper"):
+        check("gram", (64,), 128, 64, jnp.float16, None)
+
+
+@needs_mosaic
+@pytest.mark.slow
+def test_a_deep_model_compiles_three_kernels_whatever_the_coefficients():
+    schedule = [(3 - 0.1 * step, -3.2, 1.2) for step in range(5)]
+    muon = optim.scale_by_muon(ns_coefficients=schedule)
+    params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in [(768, 768)] * 4 + [(768, 3072), (3072, 768)]] * 12
+    with backends.assume_target("hopper"):
+        traced = jax.jit(muon.update).trace(params, jax.eval_shape(muon.init, params))
+        assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 3
+
+
+@needs_mosaic
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
 def test_on_a_mesh_hopper_serves_only_inside_shard_map(axis_type):
     mesh = jax.make_mesh((4,), ("a",), axis_types=(axis_type,), devices=jax.devices("cpu"))
@@ -102,7 +119,7 @@ def test_on_a_mesh_hopper_serves_only_inside_shard_map(axis_type):
     shared = jax.shard_map(lambda x: symmetric_matmul(x, x), mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P("a"))
     assert kernels_in(shared, shape, sharding) == 1
     assert kernels_in(products, shape, sharding) == 0
-    assert kernels_in(lambda x: optim.newton_schulz(x, 1), shape, sharding) == 2
+    assert kernels_in(lambda x: optim.newton_schulz(x, 1), shape, sharding) == 1
 
 
 @pytest.mark.gpu
