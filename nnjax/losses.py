@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import checkify
 from jaxtyping import Array, Float, Int
 
 import pallas_kernels
 from nnjax.checks import check_fraction, check_shape
 from nnjax.ops import float_dtype, take_rows, widen
+from nnjax.value_checks import checked_positive
 
 __all__ = ["Total", "cross_entropy", "cross_entropy_total", "linear_cross_entropy", "linear_cross_entropy_total", "mse"]
 
@@ -50,8 +50,7 @@ def cross_entropy(
     If every row is ignored, the loss is 0, or an error under `jax.experimental.checkify`.
     """
     total = cross_entropy_total(logits, labels, ignore_index, label_smoothing)
-    checkify.debug_check(total.count > 0, "cross_entropy has no label to score: all are ignored.")
-    return total.mean
+    return Total(total.sum, checked_positive(total.count, "cross_entropy has no label to score: all are ignored.")).mean
 
 
 def cross_entropy_total(
@@ -100,7 +99,8 @@ def linear_cross_entropy(
 ) -> Float[Array, ""]:
     """`cross_entropy(hidden @ kernel + bias, labels)` for integer labels, holding one chunk of the logits at a time.
 
-    The products are in the dtype of `hidden`, or with `fp8` as in `layers.Linear`. If every row is ignored, the loss is 0.
+    The products are in the dtype of `hidden`, or with `fp8` as in `layers.Linear`.
+    If every row is ignored, the loss is 0.
     """
     return linear_cross_entropy_total(hidden, kernel, labels, ignore_index, label_smoothing, bias=bias, fp8=fp8).mean
 

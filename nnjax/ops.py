@@ -14,7 +14,15 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from nnjax.checks import check_choice, check_fraction, check_positive, check_shape, check_sizes
-from pallas_kernels import attention, attention_backend, finish_softmax, merge_softmax, residual_norm, use_references
+from pallas_kernels import (
+    attention,
+    attention_backend,
+    decode_attention,
+    finish_softmax,
+    merge_softmax,
+    residual_norm,
+    use_references,
+)
 from pallas_kernels.feed_forward.reference import ACTIVATIONS
 
 __all__ = [
@@ -147,23 +155,27 @@ def layer_norm(
     x: Float[Array, "... width"], scale: Float[Array, " width"], bias: Float[Array, " width"], eps: float = 1e-5
 ) -> Float[Array, "... width"]:
     """scale·(x − mean) / √(variance + eps) + bias, over the last axis."""
-    return stream_and_norm("layer_norm", x, scale, bias, eps)[1]
+    return stream_and_norm("layer_norm", x, scale, bias, eps, residual=False)[1]
 
 
 def rms_norm(
     x: Float[Array, "... width"], scale: Float[Array, " width"], eps: float = 1e-6
 ) -> Float[Array, "... width"]:
     """scale·x / √(mean(x²) + eps), over the last axis."""
-    return stream_and_norm("rms_norm", x, scale, None, eps)[1]
+    return stream_and_norm("rms_norm", x, scale, None, eps, residual=False)[1]
 
 
-def stream_and_norm(name: str, x: Array, scale: Array, bias: Array | None, eps: float) -> tuple[Array, Array]:
+def stream_and_norm(
+    name: str, x: Array, scale: Array, bias: Array | None, eps: float, residual: bool = True
+) -> tuple[Array, Array]:
     """`x` for a residual stream to continue from, and its layer norm, or without a bias its RMS norm."""
     check_shape(f"{name}'s scale", scale.shape, "width")
     check_shape(f"{name}'s input", x.shape, ..., *scale.shape)
     if bias is not None:
         check_shape(f"{name}'s bias", bias.shape, *scale.shape)
-    return residual_norm(jnp.asarray(x, float_dtype(x)), scale, bias, eps=eps, centre=bias is not None)
+    return residual_norm(
+        jnp.asarray(x, float_dtype(x)), scale, bias, eps=eps, centre=bias is not None, residual=residual
+    )
 
 
 def sinusoids(positions: Int[Array, "..."], width: int, dtype: DTypeLike = jnp.float32) -> Float[Array, "... width"]:
@@ -192,11 +204,13 @@ def rope(
     if width % 2:
         raise ValueError(f"RoPE rotates pairs of features, but the heads are {width} wide. Choose an even width.")
     angles = _angles(per_token(positions, batch, length), width, base, float_dtype(x), scaling)[:, :, None]
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
     shape, axis = ((width // 2, 2), -1) if layout == "interleaved" else ((2, width // 2), -2)
-    first, second = jnp.unstack(widen(x).reshape(*x.shape[:-1], *shape), axis=axis)
-    rotated = jnp.stack([first * cos - second * sin, first * sin + second * cos], axis)
-    return rotated.reshape(x.shape).astype(float_dtype(x))
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    # In this form XLA makes one pass over memory, at its full speed, and computes the tables once for all heads.
+    tables = [jax.lax.collapse(jnp.stack(pair, axis), 3) for pair in ((cos, cos), (-sin, sin))]
+    own, partner = jax.lax.optimization_barrier(tables)
+    partners = jnp.flip(x.reshape(*x.shape[:-1], *shape), axis).reshape(x.shape)
+    return (widen(x) * own + widen(partners) * partner).astype(float_dtype(x))
 
 
 def per_token(positions: Int[Array, "*batch length"] | None, batch: int, length: int) -> Int[Array, "#batch length"]:
@@ -231,27 +245,6 @@ def alibi_slopes(heads: int) -> Float[Array, " heads"]:
     n = 2 ** int(math.log2(heads))
     steps = np.concatenate([np.arange(n) + 1, np.arange(heads - n) + 0.5])
     return jnp.asarray(2 ** (-8 * steps / n), jnp.float32)
-
-
-def decode_attention(
-    q: Float[Array, "batch heads width"],
-    keys: Float[Array, "batch*kv_heads capacity width"],
-    values: Float[Array, "batch*kv_heads capacity width"],
-    first: Int[Array, " batch"],
-    last: Int[Array, ""],
-    alibi_slopes: Float[Array, " heads"] | None = None,
-) -> Float[Array, "batch heads width"]:
-    """The attention of one token in each row, stored at slot `last` of a cache, to the slots from `first` to its own.
-
-    The other slots must hold finite values, which change nothing.
-    """
-    (groups, capacity, width), wide = keys.shape, jnp.promote_types(q.dtype, jnp.float32)
-    scores = jnp.einsum("gkd,ghd->ghk", keys, q.reshape(groups, -1, width), preferred_element_type=wide)
-    scores, slots = scores.reshape(*q.shape[:2], capacity) * width**-0.5, jnp.arange(capacity)[None, None]
-    if alibi_slopes is not None:
-        scores -= alibi_slopes[None, :, None] * (last - slots)
-    weights = jax.nn.softmax(jnp.where((first[:, None, None] <= slots) & (slots <= last), scores, -jnp.inf))
-    return (weights.astype(values.dtype).reshape(groups, -1, capacity) @ values).reshape(q.shape)
 
 
 def dropout(x: Array, rate: float, key: PRNGKeyArray | None) -> Array:

@@ -11,6 +11,7 @@ Target = Literal["hopper", "gpu", "tpu", "cpu"]
 FUSE_FROM = (
     2**22
 )  # elements of an input. Smaller ones stay in the L2 cache, and a kernel would not repay its compiling.
+WARP_WIDTH = 1024  # the widest row that the registers of one warp hold, with its gradients
 
 # Both switches are part of jit's cache key, so flipping one retraces.
 _references = jax.make_user_context(False)
@@ -65,6 +66,18 @@ def fused_refusal(x: Any, implementation: str | None, widths: Sequence[int], mul
     if x.size < (FUSE_FROM if implementation is None else 1):
         return "the input is too small"
     return hopper_refusal()
+
+
+def group_height(width: int) -> int:
+    """How many rows a Hopper kernel takes at a time. Narrow ones must be many, to keep enough loads in flight."""
+    return 32 if width < 256 else 4
+
+
+def rows_refusal(rows: int, width: int) -> str | None:
+    """Why a Hopper kernel cannot hold these rows in registers."""
+    if width > 4 * WARP_WIDTH or width % (64 if width <= WARP_WIDTH else 256):
+        return f"the width must be a multiple of 64 up to {WARP_WIDTH} or of 256 up to {4 * WARP_WIDTH}, not {width}"
+    return f"it needs a multiple of {group_height(width)} rows, not {rows}" if rows % group_height(width) else None
 
 
 def choose(implementation: str | None, refusals: Mapping[str, str | None]) -> str:

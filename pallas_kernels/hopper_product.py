@@ -19,14 +19,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
 from pallas_kernels.hopper import CHUNK, Index, Ref
+from pallas_kernels.hopper_fp8 import quantize
 
 TILE_ROWS = 128
-TILE_COLUMNS = 128
+TILE_COLUMNS = 192, 128  # the wider is an eighth faster, unless more than that overhangs the product
 PAIR = 2
-BAND = 8  # pairs of tiles down a column that are done before the next column, so that both operands stay in L2
+L2_BYTES = 12 * 2**20  # of an operand that the L2 cache keeps while the other streams past it
 FP8_COLUMNS = 1536  # from here on, FP8 saves more time than rounding the left operand takes
 _CONSUMERS = 2
-_STAGED = 2  # chunks of results that a consumer can have on their way out
 
 
 class Operands(NamedTuple):
@@ -45,6 +45,7 @@ class Results(NamedTuple):
     column_sums: Sequence[jax.Array] = ()  # which must be zero where all operands are
     row_sums: Sequence[jax.Array] = ()
     row_maxima: Sequence[jax.Array] = ()
+    side_sums: Sequence[jax.Array] = ()  # not from the epilogue: the column sums of `Product.summed`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Product:
     """`epilogue` of `left @ right.T` for each of `rights`, which are `[columns, depth]`.
 
     `left` is `lefts` side by side, all but the last a multiple of 64 wide. A single result may be cut into `widths`.
-    Columns must be a multiple of 64, and of 128 for row reductions. There are at most two `matrices`, and then as many
+    Columns must be a multiple of 64, and of 384 for row reductions. There are at most two `matrices`, and then as many
     in the results, whose place in shared memory they take.
     """
 
@@ -64,6 +65,7 @@ class Product:
     per_row: Sequence[jax.Array] = ()
     per_column: Sequence[jax.Array] = ()
     widths: Sequence[int] = ()
+    summed: Sequence[jax.Array] = ()  # matrices with as many rows, whose columns are summed while consumers wait
     fp8: bool = False  # whether both operands may be rounded to E4M3, each row with a scale of its own
 
     def compute(self) -> Results:
@@ -72,15 +74,18 @@ class Product:
     def allocate(self) -> Results:
         """Room for the matrices, and for each tile's part of the reductions."""
         plan, chunk = self._plan, jax.ShapeDtypeStruct((TILE_ROWS, CHUNK), jnp.float32)
-        operands = Operands(*([chunk] * len(x) for x in (self.rights, self.matrices, self.per_row, self.per_column)))
+        kinds: Any = self.rights, self.matrices, self.per_row, self.per_column
+        operands: Any = ([chunk] * len(arrays) for arrays in kinds)
         by_row = (plan.across, plan.down * PAIR * TILE_ROWS), jnp.float32
         by_column = (plan.down * PAIR, plan.across * plan.columns), jnp.float32
-        matrices, *reductions = jax.eval_shape(self.epilogue, operands)
-        widths = self.widths or [len(self.rights[0])] * len(matrices)
-        kinds = zip(reductions, (by_column, by_row, by_row), strict=True)
+        results = jax.eval_shape(self.epilogue, Operands(*operands))
+        widths = self.widths or [len(self.rights[0])] * len(results.matrices)
         return Results(
             [lax.empty((len(self.lefts[0]), width), jnp.bfloat16) for width in widths],
-            *([lax.empty(*kind) for _ in results] for results, kind in kinds),
+            [lax.empty(*by_column) for _ in results.column_sums],
+            [lax.empty(*by_row) for _ in results.row_sums],
+            [lax.empty(*by_row) for _ in results.row_maxima],
+            [lax.empty((plan.down * PAIR, x.shape[1]), jnp.float32) for x in self.summed],
         )
 
     def overwrite(self, parts: Results, wanted: Any) -> Results:
@@ -88,14 +93,15 @@ class Product:
         plan = self._plan
         lefts, rights, per_row, per_column = self.lefts, self.rights, self.per_row, self.per_column
         if plan.fp8:
-            left, row_scales = _quantize(jnp.concatenate(lefts, 1))
-            rights, column_scales = zip(*map(_quantize, rights), strict=True)
+            left, row_scales = quantize(jnp.concatenate(lefts, 1))
+            rights, column_scales = zip(*map(quantize, rights), strict=True)
             lefts, per_row, per_column = [left], [row_scales, *per_row], [*column_scales, *per_column]
-        chunks = jnp.stack([right.reshape(-1, CHUNK, right.shape[1]) for right in rights], 1)
+        chunks = jnp.stack([right.reshape(-1, plan.chunk, right.shape[1]) for right in rights], 1)
         inputs = {
             "wanted": jnp.asarray(wanted, jnp.int32).reshape(1),
             "lefts": list(lefts),
             "right": chunks.reshape(-1, chunks.shape[3]),
+            "summed": list(self.summed),
             "matrices": list(self.matrices),
             "per_row": [_padded(x, plan.down * PAIR * TILE_ROWS) for x in per_row],
             "per_column": [_padded(x, plan.across * plan.columns) for x in per_column],
@@ -109,15 +115,24 @@ class Product:
             [x.sum(0)[:columns] for x in parts.column_sums],
             [x.sum(0)[:rows] for x in parts.row_sums],
             [x.max(0)[:rows] for x in parts.row_maxima],
+            [x.sum(0) for x in parts.side_sums],
         )
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the operands are in fact rounded to FP8."""
+        return self._plan.fp8
 
     @property
     def _plan(self) -> "_Plan":
         rows, depth, groups = len(self.lefts[0]), self.rights[0].shape[1], len(self.rights)
-        fp8 = self.fp8 and groups * len(self.rights[0]) >= FP8_COLUMNS and depth % 16 == 0
-        columns, step = TILE_COLUMNS // groups, 2 * CHUNK if fp8 else CHUNK
+        total, (wide, narrow) = groups * len(self.rights[0]), TILE_COLUMNS
+        fp8 = self.fp8 and total >= FP8_COLUMNS and depth % 16 == 0
+        columns = (wide if total + -total % wide <= 1.125 * (total + -total % narrow) else narrow) // groups
+        step = 2 * CHUNK if fp8 else CHUNK
         down, across = pl.cdiv(rows, PAIR * TILE_ROWS), pl.cdiv(len(self.rights[0]), columns)
-        return _Plan(down, across, columns, groups, step, pl.cdiv(depth, step), len(self.widths) or 1, fp8)
+        band = 1 if 2 * total * depth <= L2_BYTES else max(1, L2_BYTES // (2 * PAIR * TILE_ROWS * depth))
+        return _Plan(down, across, band, columns, groups, step, pl.cdiv(depth, step), len(self.widths) or 1, fp8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,6 +141,7 @@ class _Plan:
 
     down: int  # pairs of tiles
     across: int
+    band: int  # pairs down a column that are done before the next column
     columns: int  # of a tile, for each of the `groups` of products
     groups: int
     step: int  # along the contracted axis
@@ -138,6 +154,16 @@ class _Plan:
         return max(1, min(hopper.MULTIPROCESSORS // PAIR, self.down * self.across))
 
     @property
+    def chunk(self) -> int:
+        """Columns that the epilogue takes at a time."""
+        return CHUNK // self.groups
+
+    @property
+    def staged(self) -> int:
+        """Chunks of results that a consumer can have on their way out."""
+        return 2 * self.groups
+
+    @property
     def slots(self) -> int:
         return 160 * 1024 // ((TILE_ROWS + self.columns * self.groups) * 128)
 
@@ -145,23 +171,16 @@ class _Plan:
         return hopper.divide(self.down * self.across + self.pairs - 1 - lax.axis_index("pair"), self.pairs)[0]
 
     def tile(self, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
-        band, place = hopper.divide(turn * self.pairs + lax.axis_index("pair"), BAND * self.across)
-        height = jnp.minimum(BAND, self.down - band * BAND)
-        return (band * BAND + lax.rem(place, height)) * PAIR + lax.axis_index("block"), lax.div(place, height)
+        band, place = hopper.divide(turn * self.pairs + lax.axis_index("pair"), self.band * self.across)
+        height = jnp.minimum(self.band, self.down - band * self.band)
+        return (band * self.band + lax.rem(place, height)) * PAIR + lax.axis_index("block"), lax.div(place, height)
 
     def slot(self, turn: jax.Array, step: Index) -> jax.Array:
         return hopper.divide(turn * self.steps + step, self.slots)[1]
 
 
-def _quantize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`x` in E4M3, and the factor that restores each row."""
-    wide, dtype = x.astype(jnp.float32), jnp.float8_e4m3fn
-    scales = jnp.maximum(jnp.abs(wide).max(1) / float(jnp.finfo(dtype).max), 1e-30)
-    return (wide * (1 / scales)[:, None]).astype(dtype), scales
-
-
 def _restore(operands: Operands) -> Operands:
-    """Apply the factors of `_quantize`, which come first among the vectors."""
+    """Apply the factors of `quantize`, which come first among the vectors."""
     products, matrices, (row_scales, *per_row), per_column = operands
     scaled = [x * row_scales * column_scales for x, column_scales in zip(products, per_column, strict=False)]
     return Operands(scaled, matrices, per_row, per_column[len(products) :])
@@ -201,12 +220,14 @@ def _launch(name: str, epilogue: Callable, plan: _Plan, inputs: dict[str, Any], 
                 "right_slots": hopper.Tiles(
                     hopper.with_untiled_view((plan.slots, plan.columns * plan.groups, plan.step), operands)
                 ),
-                "staging": hopper.Tiles(hopper.with_untiled_view((_CONSUMERS, _STAGED, TILE_ROWS, CHUNK), staged)),
+                "staging": hopper.Tiles(
+                    hopper.with_untiled_view((_CONSUMERS, plan.staged, TILE_ROWS, plan.chunk), staged)
+                ),
                 "column_scratch": plgpu.SMEM((_CONSUMERS, 4 * CHUNK), jnp.float32),
                 # One barrier for each consumer and slot, because a waiter must see every phase of its barrier.
                 "loaded": plgpu.Barrier(num_arrivals=2, num_barriers=_CONSUMERS * plan.slots),
                 "released": plgpu.ClusterBarrier(collective_axes=("block",), num_barriers=plan.slots),
-                "fetched": plgpu.Barrier(num_barriers=_CONSUMERS * _STAGED),
+                "fetched": plgpu.Barrier(num_barriers=_CONSUMERS * plan.staged),
             },
             grid=(plan.pairs,),
             grid_names=("pair",),
@@ -259,12 +280,12 @@ def _multiply(plan: _Plan, refs: SimpleNamespace, turn: jax.Array, accumulator: 
     return product
 
 
-def _store(chunk: Ref, targets: Sequence[Ref], rows: pl.Slice, column: jax.Array) -> None:
+def _store(chunk: Ref, targets: Sequence[Ref], rows: pl.Slice, column: Index) -> None:
     """Start a copy into whichever of `targets`, side by side, has that column. None is written past its edges."""
     first, *others = targets
 
     def here() -> None:
-        plgpu.copy_smem_to_gmem(chunk, first.at[rows, pl.ds(column, CHUNK)])
+        plgpu.copy_smem_to_gmem(chunk, first.at[rows, pl.ds(column, chunk.shape[1])])
 
     if others:
         lax.cond(column < first.shape[1], here, lambda: _store(chunk, others, rows, column - first.shape[1]))
@@ -274,49 +295,52 @@ def _store(chunk: Ref, targets: Sequence[Ref], rows: pl.Slice, column: jax.Array
 
 def _finish_tile(plan: _Plan, refs: SimpleNamespace, epilogue: Callable, turn: jax.Array) -> None:
     """A consumer's turn. A piece is one chunk of one matrix, and pieces take the staging slots in rotation."""
-    (down, across), consumer, shape = plan.tile(turn), turn & 1, (TILE_ROWS, CHUNK)
+    (down, across), consumer, shape = plan.tile(turn), turn & 1, (TILE_ROWS, plan.chunk)
     rows, chunks, count = (
         pl.ds(down * TILE_ROWS, TILE_ROWS),
-        plan.columns // CHUNK,
+        plan.columns // plan.chunk,
         len(refs.results.matrices) // plan.cuts,
     )
 
     def columns(chunk: int) -> pl.Slice:
-        return pl.ds(across * plan.columns + chunk * CHUNK, CHUNK)
+        return pl.ds(across * plan.columns + chunk * plan.chunk, plan.chunk)
+
+    def source(piece: int) -> Ref:
+        return refs.matrices[piece % count].at[rows, columns(piece // count)]
 
     def fetch(piece: int) -> None:
-        source, slot = refs.matrices[piece % count].at[rows, columns(piece // count)], piece % _STAGED
+        slot = piece % plan.staged
         plgpu.copy_gmem_to_smem(
-            source, refs.staging.untiled.at[consumer, slot], refs.fetched.at[consumer * _STAGED + slot]
+            source(piece), refs.staging.untiled.at[consumer, slot], refs.fetched.at[consumer * plan.staged + slot]
         )
 
     def receive(piece: int) -> jax.Array:
-        if piece >= _STAGED:
-            plgpu.wait_smem_to_gmem(_STAGED - 1 - piece % count, wait_read_only=True)
+        if piece >= plan.staged:
+            plgpu.wait_smem_to_gmem(plan.staged - 1 - piece % count, wait_read_only=True)
             fetch(piece)
-        plgpu.barrier_wait(refs.fetched.at[consumer * _STAGED + piece % _STAGED])
-        return plgpu.load(refs.staging.tiled.at[consumer, piece % _STAGED], layout=plgpu.Layout.WGMMA)
+        plgpu.barrier_wait(refs.fetched.at[consumer * plan.staged + piece % plan.staged])
+        return plgpu.load(refs.staging.tiled.at[consumer, piece % plan.staged], layout=plgpu.Layout.WGMMA)
 
     def send(piece: int, value: jax.Array) -> None:
-        targets, slot = refs.results.matrices[piece % count :: count], piece % _STAGED
-        if piece >= _STAGED and not refs.matrices:
-            plgpu.wait_smem_to_gmem(_STAGED - 1, wait_read_only=True)
+        targets, slot = refs.results.matrices[piece % count :: count], piece % plan.staged
+        if piece >= plan.staged and not refs.matrices:
+            plgpu.wait_smem_to_gmem(plan.staged - 1, wait_read_only=True)
         refs.staging.tiled[consumer, slot] = value.astype(targets[0].dtype)
         plgpu.commit_smem()
         _store(refs.staging.untiled.at[consumer, slot], targets, rows, columns(piece // count).start)
 
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    for piece in range(min(_STAGED, chunks * len(refs.matrices))):
-        fetch(piece)
+    for piece in range(chunks * len(refs.matrices)):
+        fetch(piece) if piece < plan.staged else plgpu.async_prefetch(source(piece))
     per_row = [hopper.load_rows(vector.at[rows]) for vector in refs.per_row]
     accumulator = plgpu.ACC((TILE_ROWS, plan.columns * plan.groups), jnp.float32)
     product = pl.run_scoped(functools.partial(_multiply, plan, refs, turn), accumulator)
 
     strips = []
     for chunk in range(chunks):
-        starts = range(chunk * plan.groups * CHUNK, (chunk + 1) * plan.groups * CHUNK, CHUNK)
+        starts = range(chunk * plan.groups * plan.chunk, (chunk + 1) * plan.groups * plan.chunk, plan.chunk)
         operands = Operands(
-            [product[:, start : start + CHUNK] for start in starts],
+            [product[:, start : start + plan.chunk] for start in starts],
             [receive(chunk * count + index).astype(jnp.float32) for index in range(len(refs.matrices))],
             [hopper.per_row(vector, shape) for vector in per_row],
             [hopper.per_column(hopper.load_columns(vector.at[columns(chunk)]), shape) for vector in refs.per_column],
@@ -333,3 +357,15 @@ def _finish_tile(plan: _Plan, refs: SimpleNamespace, epilogue: Callable, turn: j
         target[across, rows] = functools.reduce(jnp.add, (sums[index] for sums, _ in strips)).sum(1)
     for index, target in enumerate(refs.results.row_maxima):
         target[across, rows] = functools.reduce(jnp.maximum, (maxima[index] for _, maxima in strips)).max(1)
+
+    def sum_chunk(matrix: Ref, target: Ref, chunk: jax.Array) -> None:
+        own, arrived = pl.ds(chunk * CHUNK, CHUNK), refs.fetched.at[consumer * plan.staged]
+        plgpu.commit_smem()
+        plgpu.copy_gmem_to_smem(matrix.at[rows, own], refs.staging.untiled.at[consumer, 0], arrived)
+        plgpu.barrier_wait(arrived)
+        value = plgpu.load(refs.staging.tiled.at[consumer, 0], layout=plgpu.Layout.WGMMA).astype(jnp.float32)
+        target[down, own] = hopper.sum_columns(value, refs.column_scratch.at[consumer])
+
+    for matrix, target in zip(refs.summed, refs.results.side_sums, strict=True):
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        pl.loop(across, matrix.shape[1] // CHUNK, step=plan.across)(functools.partial(sum_chunk, matrix, target))

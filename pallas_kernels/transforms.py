@@ -51,7 +51,7 @@ class Fused:
 
         primal = self.primal or (lambda *arguments: self.forward(*arguments)[0])
         call = jax.custom_vjp(shared(primal, self.argument_axes, self.result_axes))
-        call.defvjp(saving_forward, lambda residuals, d_result: backward(*residuals, d_result))
+        call.defvjp(saving_forward, lambda residuals, d_result: backward(residuals[0], residuals[1], d_result))
         return _under_explicit_axes(call, self.argument_axes, self.result_axes, self.granules, *arguments)
 
     def on_hopper_or(self, reference: Callable[..., Any], automatic: bool) -> "Fused":

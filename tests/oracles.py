@@ -13,6 +13,7 @@ def softmax(x):
 
 ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),
+    "relu_squared": lambda x: np.maximum(x, 0) ** 2,
     "quick_gelu": lambda x: x * special.expit(1.702 * x),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "gelu_erf": lambda x: x * special.ndtr(x),
@@ -63,6 +64,8 @@ def attention(layer, x, context=None):
     width, index = x.shape[-1] // layer.num_heads, np.arange(x.shape[1])
     sources = (layer.query, x), (layer.key, context), (layer.value, context)
     q, k, v = (linear(part, source).reshape(*source.shape[:2], -1, width) for part, source in sources)
+    if layer.query_norm:
+        q, k = norm(layer.query_norm, q), norm(layer.key_norm, k)
     if layer.rope:
         q, k = (rope(part, index, layer.rope_base, layer.rope) for part in (q, k))
     heads = []

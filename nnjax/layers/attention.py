@@ -101,7 +101,7 @@ class MultiHeadAttention:
             )
         else:
             heads = self._attend_across(x, context, context_mask)
-        return self.output(jax.lax.collapse(heads, 2), residual=residual)
+        return project(jax.lax.collapse(heads, 2), self.output, residual=residual)[0]
 
     @property
     def _slopes(self) -> Array | None:
@@ -141,7 +141,9 @@ class MultiHeadAttention:
     def _in_heads(self, *parts: Array) -> tuple[Array, Array, Array]:
         width = self.query.kernel.shape[1] // self.num_heads
         q, k, v = (part.reshape(*part.shape[:2], part.shape[2] // width, width) for part in parts)
-        return (self.query_norm(q), self.key_norm(k), v) if self.query_norm and self.key_norm else (q, k, v)
+        if self.query_norm and self.key_norm:  # Fused with RoPE's, the norms' gradients take XLA four times as long.
+            q, k = jax.lax.optimization_barrier((self.query_norm(q), self.key_norm(k)))
+        return q, k, v
 
 
 class AttentionCache(NamedTuple):
@@ -152,8 +154,8 @@ class AttentionCache(NamedTuple):
 
     keys: Float[Array, "batch*kv_heads capacity width"]
     values: Float[Array, "batch*kv_heads capacity width"]
-    projection: Linear | None
-    """Query, key and value side by side, to save an accelerator two launches a token. A CPU would gain nothing."""
+    projection: Linear | None = None
+    """Query, key and value side by side, if the block decodes through `decoding.fused_step`."""
 
 
 @layer
@@ -170,28 +172,25 @@ class CausalSelfAttention(MultiHeadAttention):
         heads = self._attend_within(q, k, v, jnp.where(positions < 0, -1, 0))
         spare = [(0, 0), (0, capacity - x.shape[1]), (0, 0)]
         keys, values = (jnp.pad(_by_head(part), spare) for part in (k, v))
-        projection = None
-        if jax.default_backend() != "cpu":
-            projection = jax.tree.map(lambda *parts: jnp.concatenate(parts, -1), self.query, self.key, self.value)
-        return self.output(jax.lax.collapse(heads, 2)), AttentionCache(keys, values, projection)
+        return self.output(jax.lax.collapse(heads, 2)), AttentionCache(keys, values)
 
     def decode(
         self, x: Float[Array, "batch 1 d_model"], cache: AttentionCache, first: Int[Array, " batch"], slot: Array
     ) -> tuple[Float[Array, "batch 1 d_model"], AttentionCache]:
         """The output for one more token, which is stored at `slot`. Each row's tokens began at the slot `first`."""
-        if cache.projection is None:
-            parts = self._project(x, x)
-        else:
-            d_model, kv_width = self.key.kernel.shape
-            parts = self._in_heads(*jnp.split(cache.projection(x), [d_model, d_model + kv_width], -1))
-        q, k, v = self._rotate(*parts, (slot - first)[:, None])
-        keys, values = (
-            jax.lax.dynamic_update_slice_in_dim(stored, _by_head(new), slot, 1, allow_negative_indices=False)
-            for stored, new in ((cache.keys, k), (cache.values, v))
+        parts = project(x, self.query, self.key, self.value)
+        heads, cache = self.attend_to_cache(*parts, cache=cache, first=first, slot=slot)
+        return self.output(heads), cache
+
+    def attend_to_cache(
+        self, *parts: Array, cache: AttentionCache, first: Array, slot: Array
+    ) -> tuple[Float[Array, "batch 1 d_model"], AttentionCache]:
+        """What `decode` does between the results of `query`, `key` and `value` and the input of `output`."""
+        q, k, v = (part.squeeze(1) for part in self._rotate(*self._in_heads(*parts), (slot - first)[:, None]))
+        heads, keys, values = ops.decode_attention(
+            q, k, v, cache.keys, cache.values, first, slot, alibi_slopes=self._slopes, window=self.window
         )
-        first = first if self.window is None else jnp.maximum(first, slot - self.window + 1)
-        heads = ops.decode_attention(q[:, 0], keys, values, first, slot, self._slopes)
-        return self.output(heads.reshape(x.shape)), cache._replace(keys=keys, values=values)
+        return heads.reshape(parts[0].shape), cache._replace(keys=keys, values=values)
 
 
 def _by_head(x: Float[Array, "batch length heads width"]) -> Float[Array, "batch*heads length width"]:

@@ -1,6 +1,5 @@
 """The pre-norm block of both the encoder and the decoder."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, Self
 
@@ -10,10 +9,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from nnjax import ops
 from nnjax.checks import check_fraction
 from nnjax.layers.attention import AttentionCache, CausalSelfAttention, MultiHeadAttention
+from nnjax.layers.decoding import fused_step, join_projections
 from nnjax.layers.feed_forward import Activation, FeedForward
 from nnjax.layers.initializers import init_keys
 from nnjax.layers.norms import Norm, NormName, Statistics, init_norm, initial_statistics, normalize
-from nnjax.layers.pytree import layer, split_key, static
+from nnjax.layers.pytree import layer, split_key, static, stock
 
 BlockStatistics = tuple[Statistics | None, Statistics | None]
 
@@ -105,8 +105,10 @@ class Block:
         x, y, second = normalize(self.feed_forward_norm, x, statistics[1], training=training, segment_ids=segment_ids)
         return self._add(x, partial(self.feed_forward, y), keys[1]), (first, second)
 
-    def _add(self, x: Array, branch: Callable[..., Array], key: Array | None) -> Array:
-        return x + ops.dropout(branch(), self.dropout, key) if self.dropout and key is not None else branch(residual=x)
+    def _add(self, x: Array, branch: partial[Array], key: Array | None) -> Array:
+        if stock(branch.func) and (key is None or not self.dropout):
+            return branch(residual=x)
+        return x + ops.dropout(branch(), self.dropout, key)
 
 
 @layer
@@ -125,11 +127,16 @@ class GPTBlock(Block):
     def prefill(self, x: Array, positions: Array, capacity: int) -> tuple[Array, AttentionCache]:
         """The block around `CausalSelfAttention.prefill`."""
         attended, cache = self.attention.prefill(self.attention_norm(x), positions, capacity)
-        return self._feed_forward(x + attended), cache
+        return self._feed_forward(x + attended), cache._replace(projection=join_projections(self))
 
     @jax.jit
-    def decode(self, x: Array, cache: AttentionCache, first: Array, slot: Array) -> tuple[Array, AttentionCache]:
-        """The block around `CausalSelfAttention.decode`."""
+    def decode(
+        self, x: Array, cache: AttentionCache, first: Array, slot: Array, upcoming: Any = ()
+    ) -> tuple[Array, AttentionCache]:
+        """The block around `CausalSelfAttention.decode`. `upcoming` holds the weights that are read next."""
+        if cache.projection is not None:
+            x, cache = fused_step(self, x[:, 0], cache, first, slot, upcoming)
+            return x[:, None], cache
         attended, cache = self.attention.decode(self.attention_norm(x), cache, first, slot)
         return self._feed_forward(x + attended), cache
 

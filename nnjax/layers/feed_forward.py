@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from nnjax import ops
 from nnjax.checks import check_choice, check_shape, check_sizes
 from nnjax.layers.initializers import init_keys
-from nnjax.layers.linear import Linear
-from nnjax.layers.pytree import layer, static
+from nnjax.layers.linear import Linear, project
+from nnjax.layers.pytree import layer, static, stock
 from pallas_kernels import feed_forward
 
 Activation = Literal["quick_gelu", "gelu_tanh", "gelu_erf", "relu", "relu_squared", "silu", "swiglu"]
@@ -54,13 +54,17 @@ class FeedForward:
         self, x: Float[Array, "... d_model"], *, residual: Float[Array, "... d_model"] | None = None
     ) -> Float[Array, "... d_model"]:
         """A `residual` is added to the result, which saves a pass over memory."""
+        if not stock(self.gate, self.up, self.down):
+            activate = ACTIVATIONS[self.activation]
+            hidden = activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x)
+            return project(hidden, self.down, residual=residual)[0]
         check_shape("FeedForward's input", x.shape, ..., len(self.up.kernel))
         return feed_forward(
             jnp.asarray(x, ops.float_dtype(x)),
             self.up.weights,
             self.down.weights,
             activation="silu" if self.activation == "swiglu" else self.activation,
-            gate=self.gate and self.gate.weights,
+            gate=None if self.gate is None else self.gate.weights,
             residual=residual,
             fp8=self.up.fp8,
         )

@@ -1,5 +1,6 @@
 """The fully connected layer."""
 
+from collections.abc import Sequence
 from typing import Self
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from nnjax import ops
 from nnjax.checks import check_shape, check_sizes
 from nnjax.layers.initializers import xavier_uniform
-from nnjax.layers.pytree import layer, static
+from nnjax.layers.pytree import layer, static, stock
 from pallas_kernels import linear
 
 
@@ -33,7 +34,7 @@ class Linear:
         self, x: Float[Array, "... inputs"], *, residual: Float[Array, "... outputs"] | None = None
     ) -> Float[Array, "... outputs"]:
         """A `residual` is added to the result, which saves a pass over memory."""
-        return project(x, self, residual=residual)[0]
+        return _project(x, [self], residual)[0]
 
     @property
     def weights(self) -> tuple[Array, Array | None]:
@@ -42,6 +43,12 @@ class Linear:
 
 def project(x: Array, *layers: Linear, residual: Array | None = None) -> list[Array]:
     """Each of `layers` applied to `x`, which is read once."""
+    if stock(*layers):
+        return _project(x, layers, residual)
+    return [layer(x) if residual is None else residual + layer(x) for layer in layers]
+
+
+def _project(x: Array, layers: Sequence[Linear], residual: Array | None) -> list[Array]:
     check_shape("Linear's input", x.shape, ..., layers[0].kernel.shape[0])
     x = jnp.asarray(x, ops.float_dtype(x))
     return linear(x, *(layer.weights for layer in layers), residual=residual, fp8=layers[0].fp8)

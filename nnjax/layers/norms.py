@@ -88,7 +88,7 @@ class BatchNorm:
         wide = ops.widen(x)
         moments = self._moments(x, mask)[0] if statistics is None else statistics
         mean, variance, scale, bias = (ops.per_feature(vector, wide) for vector in (*moments, self.scale, self.bias))
-        return ((wide - mean) * jax.lax.rsqrt(variance + self.eps) * scale + bias).astype(ops.float_dtype(x))
+        return ((wide - mean) * (jax.lax.rsqrt(variance + self.eps) * scale) + bias).astype(ops.float_dtype(x))
 
     def update(
         self, statistics: Statistics, x: Float[Array, "... width"], *, mask: Bool[Array, "..."] | None = None
@@ -101,9 +101,14 @@ class BatchNorm:
 
     def _moments(self, x: Array, mask: Array | None) -> tuple[Statistics, Array]:
         check_shape("BatchNorm's batch", x.shape, ..., "batch", *self.scale.shape)
+        x, axes = ops.widen(x), tuple(range(x.ndim - 1))
+        if mask is None and x.size:
+            mean = x.mean(axes)
+            return Statistics(mean, jnp.square(x - ops.per_feature(mean, x)).mean(axes)), jnp.asarray(
+                x.size // len(mean)
+            )
         mask = jnp.ones(x.shape[:-1], bool) if mask is None else mask
         check_shape("BatchNorm's mask", mask.shape, *x.shape[:-1])
-        x, axes = ops.widen(x), tuple(range(x.ndim - 1))
         mean = masked_mean(x, mask, axes)
         centred = jnp.where(mask[..., None], x - ops.per_feature(mean, x), 0)
         return Statistics(mean, masked_mean(jnp.square(centred), mask, axes)), mask.sum()
@@ -133,10 +138,12 @@ def normalize(
     norm: Norm, x: Array, statistics: Statistics | None, *, training: bool, segment_ids: Array | None
 ) -> tuple[Array, Array, Statistics | None]:
     """`x` for a residual stream to continue from, a norm of any kind of it, and the statistics for the next call."""
-    if isinstance(norm, LayerNorm):
+    if type(norm) is LayerNorm:
         return *ops.stream_and_norm("layer_norm", x, norm.scale, norm.bias, norm.eps), None
-    if isinstance(norm, RMSNorm):
+    if type(norm) is RMSNorm:
         return *ops.stream_and_norm("rms_norm", x, norm.scale, None, norm.eps), None
+    if not isinstance(norm, BatchNorm):
+        return x, norm(x), None
     mask = None if segment_ids is None else segment_ids >= 0
     if training and statistics is not None:
         return x, norm(x, mask=mask), norm.update(statistics, x, mask=mask)

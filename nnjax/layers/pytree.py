@@ -22,6 +22,11 @@ def layer(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(printed_as_tree(cls)))
 
 
+def stock(*layers: Any) -> bool:
+    """Whether a fused kernel may stand in for these layers: none was replaced by a class from outside nnjax."""
+    return all(layer is None or type(layer).__module__.startswith("nnjax.") for layer in layers)
+
+
 def split_key(key: PRNGKeyArray | None, count: int) -> list[PRNGKeyArray | None]:
     """`count` keys for a training call, or as many `None`s for a call without a key."""
     return [None] * count if key is None else list(jax.random.split(key, count))

@@ -13,7 +13,7 @@ from nnjax.checks import check_choice, check_shape, check_sizes
 from nnjax.layers.attention import AttentionCache, check_rope, check_window
 from nnjax.layers.block import check_causal_norm
 from nnjax.layers.initializers import init_keys
-from nnjax.layers.norms import init_norm
+from nnjax.layers.norms import init_norm, normalize
 from nnjax.layers.pytree import split_key
 from nnjax.models.common import TransformerConfig, parameters
 from nnjax.printing import printed_as_tree
@@ -120,7 +120,7 @@ class GPT(nnx.Module):
         x = ops.dropout(x, self.config.dropout, input_key)
         for block, block_key in zip(model.blocks, block_keys, strict=True):
             x = block(x, key=block_key, segment_ids=segment_ids, positions=positions)
-        return model.final_norm(x)
+        return normalize(model.final_norm, x, None, training=False, segment_ids=None)[1]  # by the blocks' kernels
 
     def output_layer(self) -> layers.Linear:
         """The map from hidden states to logits: the head, or the transposed token embedding if they are tied."""
@@ -144,8 +144,9 @@ class GPT(nnx.Module):
         """The logits that follow one more token in each row, and the cache with it. A full cache gives NaN."""
         model, (before, first, slot) = nnx.as_pure(self), cache
         x, after = model._embed(tokens[:, None], (slot - first)[:, None]), []
-        for block, own in zip(model.blocks, before, strict=True):
-            x, own = block.decode(x, own, first, slot)
+        openings = [(block.attention_norm, own.projection) for block, own in zip(model.blocks, before, strict=True)]
+        for block, own, upcoming in zip(model.blocks, before, openings[1:] + openings[:1], strict=True):
+            x, own = block.decode(x, own, first, slot, upcoming)
             after.append(own)
         return model._next_logits(jnp.where(slot < own.keys.shape[1], x, jnp.nan)), Cache(after, first, slot + 1)
 
@@ -160,4 +161,6 @@ class GPT(nnx.Module):
             return self.head(hidden)
         # For a few rows, a CPU takes up to six times as long with the table on the right, where XLA would move it.
         table, in_place = self.token_embedding.embedding.astype(hidden.dtype), jax.lax.optimization_barrier
-        return in_place(table @ in_place(hidden.T)).T
+        return jax.lax.platform_dependent(
+            cpu=lambda: in_place(table @ in_place(hidden.T)).T, default=lambda: hidden @ table.T
+        )

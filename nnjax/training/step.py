@@ -76,7 +76,7 @@ def make_train_step(
         count = jnp.maximum(loss.count, 1)
         return jax.tree.map(lambda total, p: (total / count).astype(p.dtype), sums, weights.params), loss, others
 
-    @partial(jax.jit, donate_argnums=0)
+    @partial(jax.jit, donate_argnums=0, compiler_options=_compiler_options())
     def train_step(state: State, batch: Any, step: int) -> tuple[State, Outcome]:
         differentiate = accumulated if accumulate > 1 else partial(gradient, lambda loss: loss.mean)
         gradients, loss, others = differentiate(state.weights, batch, jax.random.fold_in(jax.random.key(seed), step))
@@ -91,7 +91,16 @@ def make_train_step(
 def make_eval_step(
     graph: nnx.GraphDef, objective: Objective, layout: Layout
 ) -> Callable[[Weights, Any], dict[str, Total]]:
-    return jax.jit(lambda weights, batch: objective(nnx.merge(graph, *layout.gathered(weights)), batch, None))
+    def eval_step(weights: Weights, batch: Any) -> dict[str, Total]:
+        return objective(nnx.merge(graph, *layout.gathered(weights)), batch, None)
+
+    return jax.jit(eval_step, compiler_options=_compiler_options())
+
+
+def _compiler_options() -> dict[str, bool] | None:
+    """On a GPU, XLA spends most of its time trying Triton kernels, which gain nothing on cuBLAS and its own here."""
+    tuners = "xla_gpu_enable_triton_gemm", "xla_gpu_experimental_enable_fusion_autotuner"
+    return dict.fromkeys(tuners, False) if jax.default_backend() == "gpu" else None
 
 
 def has_finite_norm(tree: Any) -> jax.Array:

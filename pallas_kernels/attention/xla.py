@@ -91,13 +91,23 @@ def _block_gradients(
     blocks: Blocks,
     *at: Any,
 ) -> tuple:
-    """One block's part of the gradients of q, k, v and the slopes. Only the narrow factors are ever transposed."""
+    """One block's part of the gradients of q, k, v and the slopes."""
     d_slopes = None
     if mask.slopes is not None:
         by_row = jnp.sum(d_scores * mask.distance(*_positions(blocks, *at)).astype(weights.dtype), -1)
         d_slopes = -by_row.reshape(*mask.slopes.shape, -1).sum(2)
-    dq, dk = _product(d_scores, k, q.dtype), _product(q.mT, d_scores, q.dtype).mT
-    return blocks.scale * dq, blocks.scale * dk, _product(d_out.mT, weights, q.dtype).mT, d_slopes
+
+    def by_key(scores: jax.Array, rows: jax.Array) -> jax.Array:
+        """`scores.mT @ rows`, transposing as little as possible."""
+        return _product(scores.mT, rows, q.dtype) if _few_keys(k) else _product(rows.mT, scores, q.dtype).mT
+
+    dq, dk = _product(d_scores, k, q.dtype), by_key(d_scores, q)
+    return blocks.scale * dq, blocks.scale * dk, by_key(weights, d_out), d_slopes
+
+
+def _few_keys(k: jax.Array) -> bool:
+    """Whether a pass over the scores costs less than one over the queries and one over the output."""
+    return k.shape[2] <= 2 * k.shape[3]
 
 
 def _cotangents(gradients: tuple, dtype: Any, mask: Mask) -> tuple:
@@ -108,6 +118,8 @@ def _cotangents(gradients: tuple, dtype: Any, mask: Mask) -> tuple:
 def _one_block_forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, blocks: Blocks) -> tuple[jax.Array, tuple]:
     _, mass, weights = online_softmax.block_state(_scores(q, k, mask, blocks, 0, 0), lambda weights: weights)
     share = 1 / jnp.maximum(mass, 1)  # the mass is at least 1, or 0 where nothing is visible
+    if _few_keys(k):
+        weights, share = weights * share, jnp.ones((), share.dtype)
     out = (_product(weights, v, q.dtype) * share).astype(q.dtype)
     return out, (weights, share, q, k, v, mask)
 

@@ -63,14 +63,15 @@ def _fused(
 ) -> jax.Array:
     from pallas_kernels.feed_forward import hopper
 
+    forward = functools.partial(hopper.forward, activation=activation, fp8=fp8)
     fused = Fused(
-        functools.partial(hopper.forward, activation=activation, fp8=fp8),
+        forward,
         functools.partial(hopper.backward, fp8=fp8),
         argument_axes=("m_", [("_n", "n")] * len(projections), ("n_", "_+n"), "m_+n"),
         result_axes="m_",
         saved_axes="mn",
         granules={"m": 1, "n": 64},
-        primal=lambda *arguments: hopper.forward(*arguments, activation, fp8, saving=False)[0],
+        primal=lambda *arguments: forward(*arguments, saving=False)[0],
     )
     plain = functools.partial(reference.feed_forward, activation=activation)
     return fused.on_hopper_or(plain, automatic)(x, projections, down, residual)

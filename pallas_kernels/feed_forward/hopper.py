@@ -10,26 +10,22 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from pallas_kernels.hopper_product import Operands, Product, Results
 from pallas_kernels.linear import hopper as linear
 from pallas_kernels.linear.reference import Projection
 
 
-def _times_sigmoid(steepness: float, cubic: float, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """x·σ(steepness·x + cubic·x³), through tanh, which is one instruction."""
-    inner, inner_slope = (
-        (x * x * (cubic / 2) + steepness / 2, x * x * (3 * cubic) + steepness) if cubic else (steepness / 2, steepness)
-    )
-    gate = jnp.tanh(x * inner) * 0.5 + 0.5
+def _times_sigmoid(coefficients: tuple[float, ...], x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """x·σ(c₀x + c₁x³ + …), through tanh, which is one instruction."""
+    square = jnp.minimum(x * x, 64.0)  # The gate is saturated by then, and a negative coefficient would reopen it.
+
+    def series(terms: list[float]) -> jax.Array | float:
+        return terms[0] + square * series(terms[1:]) if terms[1:] else terms[0]
+
+    gate = jnp.tanh(x * series([c / 2 for c in coefficients])) * 0.5 + 0.5
     value = x * gate
-    return value, (value - value * gate) * inner_slope + gate
-
-
-def _gelu_erf(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    gate = lax.erf(x * math.sqrt(0.5)) * 0.5 + 0.5
-    return x * gate, x * jnp.exp(x * x * -0.5) * (2 * math.pi) ** -0.5 + gate
+    return value, (value - value * gate) * series([(2 * n + 1) * c for n, c in enumerate(coefficients)]) + gate
 
 
 def _relu_squared(x: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -37,11 +33,11 @@ def _relu_squared(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return positive * positive, 2 * positive
 
 
-_WITH_SLOPE: dict[str, Callable[[jax.Array], tuple[jax.Array, jax.Array]]] = {
-    "quick_gelu": functools.partial(_times_sigmoid, 1.702, 0),
-    "gelu_tanh": functools.partial(_times_sigmoid, math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715),
-    "gelu_erf": _gelu_erf,
-    "silu": functools.partial(_times_sigmoid, 1, 0),
+WITH_SLOPE: dict[str, Callable[[jax.Array], tuple[jax.Array, jax.Array]]] = {
+    "quick_gelu": functools.partial(_times_sigmoid, (1.702,)),
+    "gelu_tanh": functools.partial(_times_sigmoid, (math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)),
+    "gelu_erf": functools.partial(_times_sigmoid, (1.595428, 0.0736083, -0.0006343)),  # a fit, within 2e-5 of Φ
+    "silu": functools.partial(_times_sigmoid, (1,)),
     "relu": lambda x: (jnp.maximum(x, 0.0), jnp.where(x <= 0, 0.0, 1.0)),
     "relu_squared": _relu_squared,
 }
@@ -52,7 +48,7 @@ def _activate(activation: str, biased: tuple[bool, ...], saving: bool) -> Callab
     def epilogue(operands: Operands) -> Results:
         biases = iter(operands.per_column)
         first, *gated = (x + next(biases) if add else x for x, add in zip(operands.products, biased, strict=True))
-        value, slope = _WITH_SLOPE[activation](first)
+        value, slope = WITH_SLOPE[activation](first)
         matrices = [value * gated[0], slope * gated[0], value] if gated else [value, slope]
         return Results(matrices if saving else matrices[:1])
 
@@ -86,19 +82,10 @@ def forward(
 
 def backward(arguments: tuple, saved: Sequence[jax.Array], d_out: jax.Array, fp8: bool) -> tuple:
     (x, projections, down, residual), (hidden, *slopes) = arguments, saved
-    epilogue = _chain(tuple(bias is not None for _, bias in projections))
-    d_hidden, sums, *_ = Product("feed_forward_gradient", epilogue, [d_out], [down[0]], slopes, fp8=fp8).compute()
-    d_biases = iter(sums)
-    d_projections = [
-        (
-            linear.projection_gradient(x, (kernel, None), d)[0],
-            None if bias is None else next(d_biases).astype(bias.dtype),
-        )
-        for d, (kernel, bias) in zip(d_hidden, projections, strict=True)
-    ]
-    gradients = (
-        linear.input_gradient(projections, d_hidden, fp8),
-        d_projections,
-        linear.projection_gradient(hidden, down, d_out),
-    )
+    epilogue, summed = _chain(tuple(bias is not None for _, bias in projections)), linear.biased([down], [d_out])
+    results = Product("feed_forward_gradient", epilogue, [d_out], [down[0]], slopes, summed=summed, fp8=fp8).compute()
+    d_hidden, sums = results.matrices, iter([*results.column_sums, *results.side_sums])
+    dx = linear.input_gradient(projections, d_hidden, [], fp8)[0]
+    d_projections = linear.weight_gradients(x, projections, d_hidden, sums)
+    gradients = dx, d_projections, *linear.weight_gradients(hidden, [down], [d_out], sums)
     return *jax.lax.optimization_barrier(gradients), None if residual is None else d_out

@@ -80,7 +80,7 @@ def _fused(
     from pallas_kernels.linear import hopper
 
     fused = Fused(
-        lambda *arguments: (hopper.forward(*arguments, fp8), ()),
+        lambda x, projections, residual: (hopper.forward(x, projections, residual, fp8), ()),
         functools.partial(hopper.backward, fp8=fp8),
         argument_axes=("mk", [("kn", "n+k")] * len(projections), "mn+k"),
         result_axes="mn",

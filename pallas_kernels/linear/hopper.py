@@ -1,14 +1,12 @@
 """The passes on Hopper. All projections are one product, which writes or reads each one's columns where they belong."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from pallas_kernels.hopper_product import Operands, Product, Results
 from pallas_kernels.linear.reference import Projection
-
-OWN_DX = True
 
 
 def _add(operands: Operands) -> Results:
@@ -28,21 +26,36 @@ def forward(
     return Product("linear", _add, [x], [right], addends, per_column=biases, widths=widths, fp8=fp8).compute().matrices
 
 
-def input_gradient(projections: Sequence[Projection], d_outs: Sequence[jax.Array], fp8: bool) -> jax.Array:
+def input_gradient(
+    projections: Sequence[Projection], d_outs: Sequence[jax.Array], summed: Sequence[jax.Array], fp8: bool
+) -> tuple[jax.Array, Iterator[jax.Array]]:
+    """Also the column sums of `summed`, for the biases' gradients."""
     right = jnp.concatenate([kernel for kernel, _ in projections], 1)
-    if len(d_outs) == 1 and not OWN_DX:
-        return jnp.dot(d_outs[0], right.T)
-    return Product("linear_gradient", _add, d_outs, [right], fp8=fp8).compute().matrices[0]
+    product = Product("linear_gradient", _add, d_outs, [right], summed=summed, fp8=fp8)
+    if len(d_outs) == 1 and not product.rounds:  # cuBLAS is as fast, and needs no compiling
+        return jnp.dot(d_outs[0], right.T), (x.sum(0, jnp.float32) for x in summed)
+    results = product.compute()
+    return results.matrices[0], iter(results.side_sums)
 
 
-def projection_gradient(x: jax.Array, projection: Projection, d_out: jax.Array) -> Projection:
-    bias = projection[1]
-    return jnp.dot(x.T, d_out), None if bias is None else d_out.sum(0, jnp.float32).astype(bias.dtype)
+def biased(projections: Sequence[Projection], d_outs: Sequence[jax.Array]) -> list[jax.Array]:
+    return [d for (_, bias), d in zip(projections, d_outs, strict=True) if bias is not None]
+
+
+def weight_gradients(
+    x: jax.Array, projections: Sequence[Projection], d_outs: Sequence[jax.Array], sums: Iterator[jax.Array]
+) -> list[Projection]:
+    def product(*operands: jax.Array) -> jax.Array:
+        x, d_out = jax.lax.optimization_barrier(operands)  # or XLA would copy all of `d_outs` into one array
+        return jnp.dot(x.T, d_out)
+
+    pairs = zip(projections, d_outs, strict=True)
+    return [(product(x, d), None if bias is None else next(sums).astype(bias.dtype)) for (_, bias), d in pairs]
 
 
 def backward(arguments: tuple, _: tuple, d_outs: Sequence[jax.Array], fp8: bool) -> tuple:
     x, projections, residual = arguments
-    d_projections = [projection_gradient(x, *pair) for pair in zip(projections, d_outs, strict=True)]
+    dx, sums = input_gradient(projections, d_outs, biased(projections, d_outs), fp8)
     # XLA would leave the weights' gradients to the end of the backward pass, and keep their operands until then.
-    gradients = jax.lax.optimization_barrier((input_gradient(projections, d_outs, fp8), d_projections))
+    gradients = jax.lax.optimization_barrier((dx, weight_gradients(x, projections, d_outs, sums)))
     return *gradients, None if residual is None else d_outs[0]

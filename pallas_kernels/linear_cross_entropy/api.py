@@ -73,7 +73,7 @@ def _total(
     if backend == "hopper":
         from pallas_kernels.linear_cross_entropy import hopper
 
-        score, multiple = hopper_or(functools.partial(hopper.score, fp8=fp8), chunks.score, automatic), 128
+        score, multiple = hopper_or(functools.partial(hopper.score, fp8=fp8), chunks.score, automatic), 384
     fused = Fused(
         functools.partial(chunks.forward, score=score, most_rows=most_rows, class_multiple=multiple),
         lambda arguments, saved, d_total: (*chunks.backward(saved, d_total, arguments[:3]), None),

@@ -40,6 +40,7 @@ def interpreted(detect_races=True):
         mock.patch.object(hopper, "take_ticket", take_ticket),
         mock.patch.object(hopper, "sum_columns", lambda x, scratch: x.sum(0)),
         mock.patch.object(transforms, "may_be_split", lambda x: False),
+        mock.patch.object(plgpu, "async_prefetch", lambda source: None),
         mock.patch.object(plgpu, "copy_smem_to_gmem", store_or_add),
         mock.patch.object(core.WGMMAAbstractAccumulatorRef, "_setitem", set_accumulator),
         plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=detect_races)),

@@ -54,7 +54,7 @@ def test_errors_are_within_twice_cudnns(dtype, shape):
 
 
 def test_deterministic_gradients_repeat_bitwise():
-    inputs = random_inputs(2, 4096, 4096, 8, 2, 128, jnp.bfloat16)
+    inputs = random_inputs(1, 8192, 8192, 8, 2, 128, jnp.bfloat16)
     attend = functools.partial(attention, causal=True, deterministic=True)
     gradients = jax.jit(lambda q, k, v, d_out: jax.vjp(attend, q, k, v)[1](d_out))
     first = gradients(*inputs)

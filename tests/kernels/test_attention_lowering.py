@@ -33,7 +33,7 @@ def lowered(target, shape, documents=False, **options):
 @pytest.mark.parametrize(
     ("shape", "options", "kernels"),
     [
-        ((4, 4096, 32, 8, 128), {"causal": True}, ["forward", "dkv"]),
+        ((2, 8192, 32, 8, 128), {"causal": True}, ["forward", "dkv"]),
         ((16, 197, 12, 12, 64), {}, ["forward", "dq", "dkv"]),
         ((8, 1025, 4, 1, 248), {"documents": True, "window": 99, "alibi_slopes": np.ones(4)}, ["forward", "dq", "dkv"]),
     ],

@@ -1,7 +1,5 @@
 """`feed_forward` against NumPy in float64, with slopes from central differences."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,20 +7,12 @@ import pytest
 
 from pallas_kernels import feed_forward
 from tests.kernels.fused import assert_close, cases, draw, exact, running
-
-FORMULAS = {
-    "quick_gelu": lambda x: x / (1 + np.exp(-1.702 * x)),
-    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
-    "gelu_erf": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / math.sqrt(2))),
-    "silu": lambda x: x / (1 + np.exp(-x)),
-    "relu": lambda x: np.maximum(x, 0),
-    "relu_squared": lambda x: np.maximum(x, 0) ** 2,
-}
+from tests.oracles import ACTIVATIONS
 
 
 def oracle(activation, x, projections, down, d_out):
     first, *gated = (x @ kernel + (0 if bias is None else bias) for kernel, bias in projections)
-    formula, gate = FORMULAS[activation], gated[0] if gated else 1
+    formula, gate = ACTIVATIONS[activation], gated[0] if gated else 1
     value, slope = formula(first), (formula(first + 1e-7) - formula(first - 1e-7)) / 2e-7
     pairs = list(zip((d_out @ down.T * slope * gate, d_out @ down.T * value), projections, strict=False))
     d_projections = [(x.T @ d, None if bias is None else d.sum(0)) for d, (_, bias) in pairs]

@@ -21,9 +21,10 @@ def oracle(x, scale, bias, d_stream, d_out, centre):
 @pytest.mark.parametrize(
     ("implementation", "rows", "width", "centre", "mean"),
     [
-        *cases(44, 192, True, 0, interpret=True),
+        *cases(96, 192, True, 0, interpret=True),
         *cases(12, 1280, False, 1, interpret=True),
         *cases(9004, 768, True, 50, plain=()),
+        *cases(32 * 700, 64, False, 0, plain=()),
         *cases(4, 1024, False, 0),
         *cases(1100, 4096, True, 0, plain=()),
     ],
@@ -34,7 +35,7 @@ def test_both_passes_match_the_formulas(implementation, rows, width, centre, mea
     scale, bias = (jnp.asarray(rng.standard_normal(width), jnp.float32) for _ in range(2))
     arguments = x, scale, bias if centre else None
     with running(implementation):
-        options = {"eps": 1e-5, "centre": centre, "implementation": implementation}
+        options = {"eps": 1e-5, "centre": centre, "residual": centre, "implementation": implementation}
         results, pullback = jax.vjp(lambda *arguments: residual_norm(*arguments, **options), *arguments)
         actual = jax.block_until_ready((results, pullback(tuple(cotangents))))
     assert_close(implementation, actual, oracle(*exact((*arguments, *cotangents)), centre))
@@ -43,5 +44,5 @@ def test_both_passes_match_the_formulas(implementation, rows, width, centre, mea
 def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match=r"bias has shape \[1\]"):
         residual_norm(jnp.ones((4, 8)), jnp.ones(8), jnp.ones(1), eps=1e-5)
-    with pytest.raises(ValueError, match="width must be a positive multiple of 64"):
+    with pytest.raises(ValueError, match="width must be a multiple of 64"):
         residual_norm(jnp.ones((4, 8), jnp.bfloat16), jnp.ones(8), eps=1e-5, implementation="hopper")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from nnjax import layers, losses, ops
+from nnjax.layers import pytree
 from tests import oracles
 from tests.helpers import assert_close, cast, jit, normal, randomized
 
@@ -123,3 +124,29 @@ def test_batch_norm_tracks_and_then_uses_running_statistics():
 def test_mistakes_are_explained(mistake, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         jax.eval_shape(mistake)
+
+
+@pytest.mark.parametrize(
+    "path", ["attention_norm", "attention", "attention.value", "attention.output", "feed_forward", "feed_forward.up"]
+)
+def test_a_part_replaced_by_the_users_own_class_is_called(path):
+    """Each part ends in a scale or a kernel and starts with zero biases, so doubling those doubles its output."""
+
+    def replace(parent, path, change):
+        name, _, rest = path.partition(".")
+        part = getattr(parent, name)
+        return dataclasses.replace(parent, **{name: replace(part, rest, change) if rest else change(part)})
+
+    def subclassed(part):
+        @pytree.layer
+        class Doubled(type(part)):
+            def __call__(self, x, **masks):
+                assert "residual" not in masks
+                return 2 * type(part).__call__(self, x, **masks)
+
+        return Doubled(**vars(part))
+
+    block, x = layers.GPTBlock.init(jax.random.key(0), 8, 2, 16), normal(2, 3, 8)
+    last = {"attention": "attention.output", "feed_forward": "feed_forward.down"}.get(path, path)
+    doubled = replace(block, last, lambda part: jax.tree.map(lambda array: 2 * array, part))
+    assert_close(replace(block, path, subclassed)(x), doubled(x))

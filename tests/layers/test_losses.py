@@ -71,3 +71,28 @@ def test_totals_weigh_every_token_alike():
         return (first + losses.cross_entropy_total(np.zeros((9, 2)), np.zeros(9, int))).mean
 
     assert_close(jit(jax.grad(accumulated))(0.0), 1)
+
+
+@pytest.mark.parametrize(("smoothing", "ignore_index"), [(0.0, -100), (0.2, 3)])
+def test_linear_cross_entropy_equals_the_loss_of_the_logits(smoothing, ignore_index):
+    labels = np.array([[0, ignore_index, 6], [2, 2, ignore_index]])
+    arrays = normal(2, 3, 5), normal(5, 7), normal(7)
+
+    def separate(hidden, kernel, bias):
+        return losses.cross_entropy(hidden @ kernel + bias[None, None], labels, ignore_index, smoothing)
+
+    def together(hidden, kernel, bias):
+        hidden += np.where(labels == ignore_index, np.nan, 0)[..., None]
+        return losses.linear_cross_entropy(hidden, kernel, labels, ignore_index, smoothing, bias=bias)
+
+    actual, expected = (jax.tree.leaves(jit(jax.value_and_grad(f, (0, 1, 2)))(*arrays)) for f in (together, separate))
+    for pair in zip(actual, expected, strict=True):
+        assert_close(*pair)
+
+
+def test_linear_cross_entropy_of_odd_labels():
+    loss = jit(lambda labels: losses.linear_cross_entropy(normal(2, 5), normal(5, 7), labels))
+    assert np.isnan(loss(np.array([0, -1]))) and np.isnan(loss(np.array([7, 0])))
+    assert loss(np.array([-100, -100])) == 0
+    with pytest.raises(ValueError, match="For distributions"):
+        loss(np.ones((2, 7)))

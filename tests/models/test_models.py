@@ -31,6 +31,7 @@ GPTS = {
     "rope": gpt_config(
         positions="rope", rope_layout="half", norm="rms", activation="swiglu", num_kv_heads=1, bias=False
     ),
+    "modern": gpt_config(positions="rope", qk_norm=True, activation="relu_squared", remat=True),
     "alibi": gpt_config(positions="alibi", activation="relu", dropout=0.5),
 }
 MODELS = {
@@ -61,7 +62,7 @@ def test_computes_in_bfloat16_on_request(make, oracle, inputs):
     assert_close(logits, oracle(nnx.as_pure(model), inputs), 5e-2)
 
 
-@pytest.mark.parametrize("name", ["sinusoidal", "vit_class_token", "mlp"])
+@pytest.mark.parametrize("name", ["sinusoidal", "modern", "vit_class_token", "mlp"])
 def test_gradients(name):
     config, oracle, inputs = MODELS[name]
     model = cast(random_model(config), np.float64)

@@ -11,7 +11,7 @@ from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.ranges import alibi_reach
 
 # One pass has five products to the seven of two, but dq goes through memory in float32. That pays for long rows.
-ONE_PASS_KEYS = 1536
+ONE_PASS_KEYS = 2304
 # Bounding ALiBi's reach reads q and k once more, which pays from this length on.
 REACH_KEYS = 512
 
