@@ -24,4 +24,5 @@ def _true_float32_products(request):
 def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("JAX_COMPILATION_CACHE_DIR", "")  # A command would set it for every later test's processes.
         yield
