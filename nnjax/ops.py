@@ -208,7 +208,7 @@ def rope(
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     # In this form XLA makes one pass over memory, at its full speed, and computes the tables once for all heads.
     tables = [jax.lax.collapse(jnp.stack(pair, axis), 3) for pair in ((cos, cos), (-sin, sin))]
-    own, partner = jax.lax.optimization_barrier(tables)
+    own, partner = jax.lax.optimization_barrier(tables) if length > 1 else tables
     partners = jnp.flip(x.reshape(*x.shape[:-1], *shape), axis).reshape(x.shape)
     return (widen(x) * own + widen(partners) * partner).astype(float_dtype(x))
 

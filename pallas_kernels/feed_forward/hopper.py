@@ -11,9 +11,10 @@ from collections.abc import Callable, Sequence
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.hopper_product import Operands, Product, Results
 from pallas_kernels.linear import hopper as linear
 from pallas_kernels.linear.reference import Projection
+from pallas_kernels.product.api import Product
+from pallas_kernels.product.epilogue import Operands, Results
 
 
 def _times_sigmoid(coefficients: tuple[float, ...], x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.hopper_product import Operands, Product, Results
 from pallas_kernels.linear.reference import Projection
+from pallas_kernels.product.api import Product
+from pallas_kernels.product.epilogue import Operands, Results
 
 
 def _add(operands: Operands) -> Results:

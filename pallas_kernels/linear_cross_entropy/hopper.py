@@ -9,8 +9,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.hopper_product import Operands, Product, Results
 from pallas_kernels.linear_cross_entropy.chunks import Scores
+from pallas_kernels.product.api import Product
+from pallas_kernels.product.epilogue import Operands, Results
 
 REACH = 50.0  # nats; exp overflows at 88
 
