@@ -68,17 +68,21 @@ class CharTokenizer:
         return list(map(self.encode, pieces))
 
     def decode(self, tokens: ArrayLike) -> str:
-        return "".join(self.characters[token : token + 1] for token in _checked(tokens, self))
+        ids = _checked(tokens, self)
+        return self._points[ids[ids < len(self.characters)]].tobytes().decode("utf-32-le", "surrogatepass")
 
     def to_dict(self) -> dict[str, Any]:
         return {"kind": "characters", "characters": self.characters, "documents": self.documents}
 
     @cached_property
+    def _points(self) -> np.ndarray:
+        return _code_points(self.characters)
+
+    @cached_property
     def _ids(self) -> np.ndarray:
         """The id of each code point, or −1. The last entry stands for all higher code points."""
-        known = _code_points(self.characters)
-        ids = np.full(known.max(initial=0) + 2, -1, np.int32)
-        ids[known] = np.arange(len(known))
+        ids = np.full(self._points.max(initial=0) + 2, -1, np.int32)
+        ids[self._points] = np.arange(len(self._points))
         return ids
 
 
@@ -100,7 +104,8 @@ class ByteTokenizer:
         return list(map(self.encode, pieces))
 
     def decode(self, tokens: ArrayLike) -> str:
-        return bytes(token for token in _checked(tokens, self) if token != self.end_token).decode(errors="replace")
+        ids = _checked(tokens, self)
+        return ids[ids != self.end_token].astype(np.uint8).tobytes().decode(errors="replace")
 
     def to_dict(self) -> dict[str, Any]:
         return {"kind": "bytes"}
@@ -156,7 +161,7 @@ class SubwordTokenizer:
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     def decode(self, tokens: ArrayLike) -> str:
-        return self.backend.decode(_checked(tokens, self))
+        return self.backend.decode(_checked(tokens, self).tolist())
 
     def to_dict(self) -> dict[str, Any]:
         options = {
@@ -181,8 +186,8 @@ def _code_points(text: str) -> np.ndarray:
     return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), "<u4")
 
 
-def _checked(tokens: ArrayLike, tokenizer: Tokenizer) -> list[int]:
-    ids, size = np.asarray(tokens).tolist(), len(tokenizer)
-    if unknown := [token for token in ids if not 0 <= token < size]:
+def _checked(tokens: ArrayLike, tokenizer: Tokenizer) -> np.ndarray:
+    ids, size = np.asarray(tokens), len(tokenizer)
+    if (unknown := ids[(ids < 0) | (ids >= size)]).size:
         raise ValueError(f"There is no token {unknown[0]}: ids run from 0 to {size - 1}.")
-    return ids
+    return ids.astype(np.int64, casting="same_kind") if ids.size else np.zeros(0, np.int64)
