@@ -13,6 +13,7 @@ from nnjax.data.text import TextData
 from nnjax.models import GPTConfig, MLPConfig, Model
 from nnjax.models.costs import costs, total
 from nnjax.sharding import Layout
+from pallas_kernels.backends import hopper_refusal
 
 
 def summary(recipe: Recipe, model: Model, data: TextData | ImageData, layout: Layout) -> str:
@@ -25,7 +26,9 @@ def summary(recipe: Recipe, model: Model, data: TextData | ImageData, layout: La
         "model": f"{type(model).__name__} with {total(costs(config)).parameters:,} parameters",
     }
     if not isinstance(config, MLPConfig):
-        lines["device"] += " with FP8 products" if config.fp8 else ""
+        if config.fp8:
+            reason = hopper_refusal() or (config.compute_dtype() != jnp.bfloat16 and "it needs bfloat16")
+            lines["fp8"] = f"unused: {reason}" if reason else "in wide products"
         rows = recipe.train.batch_size // recipe.train.accumulate, config.seq_len
         q, k = (
             jax.ShapeDtypeStruct((*rows, heads, config.head_width), config.compute_dtype())

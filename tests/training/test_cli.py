@@ -23,7 +23,10 @@ from nnjax.cli import app
 from nnjax.cli.display import printable, training_progress
 from nnjax.cli.peaks import peak_flops
 from nnjax.cli.plot import draw_curves, plot_runs
+from nnjax.cli.summary import summary
 from nnjax.config import load_recipe
+from nnjax.models import abstract_model
+from nnjax.sharding import Layout
 from tests import oracles
 
 TEXT = "[red]abc: " * 60
@@ -192,6 +195,12 @@ def test_a_mistake_gives_one_line_before_anything_compiles(tmp_path, monkeypatch
     assert re.fullmatch(f"Error: .*{re.escape(message)}.*\n", result.stderr)
     assert not caplog.records
     assert not Path("run").exists()
+
+
+def test_the_summary_says_when_fp8_is_unused(text_run):
+    recipe = load_recipe(str(text_run[0] / "config.yaml"), ["model.fp8=true"])
+    text = summary(recipe, abstract_model(recipe.model_config()), recipe.load_data(), Layout())
+    assert re.search("^fp8 +unused: it needs", text, re.MULTILINE)
 
 
 def test_remat_admits_a_batch_that_would_not_fit_without(tmp_path, monkeypatch):
