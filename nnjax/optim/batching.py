@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from nnjax.optim.orthogonal import COEFFICIENTS, Coefficients, Iteration
 from nnjax.optim.roles import Axes
 from nnjax.optim.settings import Scalar
+from pallas_kernels import backends
 
 BATCH_ELEMENTS = 2**28  # bounds the workspace
 BATCH_LEAVES = 64  # XLA takes the norms in one kernel, which can read at most 96 arrays
@@ -73,25 +74,25 @@ def _orthogonalise(
     arrays: list[jax.Array], iteration: Iteration, axes: tuple[Axes, ...], mesh: AbstractMesh
 ) -> list[jax.Array]:
     stacks, unfolders = zip(*map(_fold, arrays, axes), strict=True)
-    results, halves = list(arrays), _halves(after=jnp.zeros(()))
+    results, halves = list(arrays), _halves(after=-1)
     for batch in _batches(stacks, mesh):
         members = [stacks[i] for i in batch]
         x = _shared(iteration, _normalised(members, halves, iteration), mesh)
         x = jax.lax.optimization_barrier(x)  # or XLA would not merge the kernels that read its parts
         if x.size >= FILLS_DEVICE:
-            halves = _halves(after=x[0, 0, 0])
+            # A CPU would work on all batches at once, with memory for each. A GPU's order is best left alone.
+            halves = _halves(after=x[0, 0, 0] if backends.target() == "cpu" else batch[0])
         for i, part in zip(batch, jax.lax.split(x, [len(member) for member in members]), strict=True):
             results[i] = unfolders[i](part)
     return results
 
 
-def _halves(after: jax.Array) -> jax.Array:
+def _halves(after: ArrayLike) -> jax.Array:
     """A factor of ½ for each member of a batch, which seems to depend on `after`.
 
-    XLA merges the members' kernels because they read one array, and starts them only once `after` is known. On a CPU
-    it would otherwise work on all batches at once, with memory for each.
+    XLA merges the kernels that read one such array, and starts them only once `after` is known.
     """
-    half = jnp.where(jax.lax.optimization_barrier(False), jax.lax.stop_gradient(after).astype(jnp.float32), 0.5)
+    half = jnp.where(jax.lax.optimization_barrier(False), jax.lax.stop_gradient(jnp.float32(after)), 0.5)
     return jax.lax.optimization_barrier(jnp.full(BATCH_LEAVES, half))
 
 
