@@ -1,8 +1,9 @@
-"""Greedy decoding of GPT-2 124M with random weights: nnjax's `generate`, a bare JAX loop, and transformers.
+"""Decoding with random weights: nnjax's `generate`, the same without kernels, a bare JAX loop, and transformers.
 
-    python -m benchmarks.generate [--batches 1 32] [--prompt 128] [--new 256] [--torch-python PYTHON]
+    python -m benchmarks.generate [--model gpt2-124m] [--batches 1 32] [--prompt 128] [--new 256] [--top-p P]
 
-Weights are float32 on a CPU and bfloat16 on an accelerator. The prompt's time counts.
+Weights are float32 on a CPU and bfloat16 on an accelerator. The prompt's time counts. The bare loop and transformers
+take part for greedy GPT-2 only.
 """
 
 import argparse
@@ -24,14 +25,43 @@ import nnjax
 from benchmarks.timing import milliseconds
 from nnjax.data.tokenizer import CharTokenizer
 from nnjax.inference import Loaded
+from pallas_kernels import assume_target, backends
 
 SIZES = {"vocab_size": 50257, "seq_len": 1024, "d_model": 768, "num_heads": 12, "d_ff": 3072, "num_layers": 12}
+LLAMA = {"positions": "rope", "norm": "rms", "activation": "swiglu", "bias": False, "tied_head": True, "seq_len": 32768}
+MODELS: dict[str, dict[str, Any]] = {
+    "gpt2-124m": {**SIZES, "activation": "gelu_tanh", "tied_head": True},
+    "smollm2-135m": dict(LLAMA, vocab_size=49152, d_model=576, num_heads=9, num_kv_heads=3, d_ff=1536, num_layers=30),
+    "llama-1b": dict(LLAMA, vocab_size=128256, d_model=2048, num_heads=32, num_kv_heads=8, d_ff=8192, num_layers=16),
+}
 
 
-def ours(model: nnjax.GPT, prompts: np.ndarray, new: int) -> Callable[[], Any]:
+def random_model(name: str) -> nnjax.GPT:
+    config, rng = nnjax.GPTConfig(**MODELS[name]), np.random.default_rng(0)
+    values = (0.02 * rng.standard_normal(2**22 + 1)).astype(config.compute_dtype())
+
+    def draw(like: Any) -> jax.Array:
+        return jnp.asarray(np.resize(np.roll(values, rng.integers(2**22))[: like.size], like.shape))
+
+    return jax.tree.map(draw, nnx.eval_shape(lambda: nnjax.GPT(config, rngs=nnx.Rngs(0))))
+
+
+def ours(model: nnjax.GPT, prompts: np.ndarray, new: int, top_p: float | None = None) -> Callable[[], Any]:
     """From strings to strings, with one character for each token."""
-    tokenizer = CharTokenizer("".join(map(chr, range(SIZES["vocab_size"]))))
-    return partial(Loaded(model, tokenizer).generate, list(map(tokenizer.decode, prompts)), new, temperature=0)
+    tokenizer = CharTokenizer("".join(chr(0x10000 + index) for index in range(model.config.vocab_size)))
+    sampling = {"temperature": 0} if top_p is None else {"top_p": top_p}
+    return partial(Loaded(model, tokenizer).generate, list(map(tokenizer.decode, prompts)), new, **sampling)
+
+
+def in_plain_xla(*arguments: Any, **options: Any) -> Callable[[], Any]:
+    """`ours`, with the backends of a GPU that is no Hopper."""
+    generate = ours(*arguments, **options)
+
+    def call() -> Any:
+        with assume_target("gpu"):
+            return generate()
+
+    return call
 
 
 def bare_loop(model: nnjax.GPT, prompts: np.ndarray, new: int) -> Callable[[], Any]:
@@ -80,21 +110,29 @@ def bare_loop(model: nnjax.GPT, prompts: np.ndarray, new: int) -> Callable[[], A
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", choices=MODELS, default="gpt2-124m")
+    parser.add_argument("--top-p", type=float, help="sample, in place of taking the likeliest token")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
     parser.add_argument("--prompt", type=int, default=128, help="tokens in each prompt")
     parser.add_argument("--new", type=int, default=256, help="tokens to add")
     parser.add_argument("--torch-python", default=sys.executable, help="a Python with transformers, or none")
     options = parser.parse_args()
 
-    config = nnjax.GPTConfig(**SIZES, activation="gelu_tanh", tied_head=True)
-    model = jax.tree.map(lambda array: array.astype(config.compute_dtype()), nnjax.GPT(config, rngs=nnx.Rngs(0)))
-    print(f"{jax.devices()[0].device_kind}, {config.compute_dtype()}, jax {jax.__version__}; tokens a second")
+    model, with_peers = random_model(options.model), options.model == "gpt2-124m" and options.top_p is None
+    contenders: dict[str, Callable[..., Any]] = {"nnjax": partial(ours, top_p=options.top_p)}
+    if backends.target() == "hopper":
+        contenders["nnjax, no kernels"] = partial(in_plain_xla, top_p=options.top_p)
+    if with_peers:
+        contenders["bare JAX loop"] = bare_loop
+    print(f"{jax.devices()[0].device_kind}, {model.config.compute_dtype()}, jax {jax.__version__}; tokens a second")
     for batch in options.batches:
-        prompts = np.random.default_rng(0).integers(SIZES["vocab_size"], size=(batch, options.prompt), dtype=np.int32)
-        for name, prepare in ("nnjax", ours), ("bare JAX loop", bare_loop):
+        prompts = np.random.default_rng(0).integers(
+            model.config.vocab_size, size=(batch, options.prompt), dtype=np.int32
+        )
+        for name, prepare in contenders.items():
             time = milliseconds(prepare(model, prompts, options.new), jax.block_until_ready, calls=1, rounds=3)
             print(f"batch {batch:<4}{name:<24}{1000 * batch * options.new / time:>10,.1f}", flush=True)
-        if options.torch_python != "none":
+        if with_peers and options.torch_python != "none":
             sizes = map(str, (batch, options.prompt, options.new))
             subprocess.run([options.torch_python, "-m", "benchmarks.generate_torch", *sizes], check=True)
 

@@ -74,7 +74,7 @@ def _continue(
     leaves, structure = jax.tree.flatten(model)
     dtype, seq_len = model.config.compute_dtype(leaves[0].dtype), model.config.seq_len
     # Cast once, or every token would read the matrices at their stored width.
-    weights = [jnp.asarray(leaf, dtype if leaf.ndim == 2 else None) for leaf in leaves]
+    weights = [_on_device(leaf, dtype if leaf.ndim == 2 else None) for leaf in leaves]
     steps = 1 if jax.default_backend() == "cpu" else _STEPS_ON_ACCELERATORS
     seen = None if sampler.repetition_penalty is None else np.zeros((len(rows), model.config.vocab_size), bool)
 
@@ -105,6 +105,12 @@ def _continue(
                 row += new
             done += tokens.shape[1]
             yield tokens
+
+
+def _on_device(array: Any, dtype: Any) -> Array:
+    """`jnp.asarray`, without the milliseconds that it takes to find nothing to do for a whole model."""
+    ready = isinstance(array, jax.Array) and (dtype is None or array.dtype == dtype)
+    return array if ready else jnp.asarray(array, dtype)
 
 
 def _bucket(size: int, shortest: int) -> int:

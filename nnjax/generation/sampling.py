@@ -75,13 +75,21 @@ class Sampler:
 def _nucleus(probabilities: Float[Array, "batch ids"], mass: float) -> Bool[Array, "batch ids"]:
     """The fewest likeliest ids that hold `mass`, with any that tie with the last.
 
-    Positive floats are ordered like their bits, so the threshold is found bit by bit, far faster than by sorting.
+    Positive floats are ordered like their bits, so the threshold is found digit by digit, far faster than by sorting.
     """
-    bits = probabilities.astype(jnp.float32).view(jnp.int32)
+    on_cpu = jax.default_backend() == "cpu"
+    digit = 1 if on_cpu else 3  # A CPU pays for each comparison, and an accelerator for each launch.
+    # Summed in pieces, all of a digit's candidates share their launches.
+    pieces = jnp.pad(probabilities, [(0, 0), (0, -probabilities.shape[1] % 512)]).reshape(len(probabilities), -1, 512)
 
-    def refine(threshold: Array, bit: Array) -> tuple[Array, None]:
-        enough = jnp.where(bits >= threshold + bit, probabilities, 0).sum(-1, keepdims=True) >= mass
-        return threshold + bit * enough, None
+    def bits(x: Array) -> Array:
+        return x.astype(jnp.float32).view(jnp.int32)
 
-    threshold, _ = jax.lax.scan(refine, jnp.zeros_like(bits[:, :1]), 1 << jnp.arange(29, -1, -1, jnp.int32))
-    return bits >= threshold
+    def refine(threshold: Array, unit: Array) -> tuple[Array, None]:
+        excess = bits(pieces) - threshold[:, :, None]
+        above = [jnp.where(excess >= count * unit, pieces, 0).sum(2) for count in range(1, 2**digit)]
+        return threshold + unit * (jnp.stack(above, 1).sum(2) >= mass).sum(1, jnp.int32, keepdims=True), None
+
+    units = 1 << jnp.arange(30 - digit, -1, -digit, jnp.int32)
+    threshold, _ = jax.lax.scan(refine, jnp.zeros((len(pieces), 1), jnp.int32), units, unroll=not on_cpu)
+    return bits(probabilities) >= threshold

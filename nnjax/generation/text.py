@@ -13,6 +13,7 @@ Conversation = Sequence[Mapping[str, Any]]
 """Messages such as {"role": "user", "content": "Hello"}."""
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
+_CONTEXT = 16  # tokens of a prompt, which are enough to decode what follows it
 
 
 def encode_prompt(tokenizer: Tokenizer, prompt: str | Conversation, *, chat: bool) -> list[int]:
@@ -66,7 +67,7 @@ def decode_pieces(tokenizer: Tokenizer, prompt: list[int], pieces: Iterable[list
 
     Each is decoded behind the one before, because some tokenizers drop the space that begins a text.
     """
-    before, held, text = prompt, [], ""
+    before, held, text = prompt[-_CONTEXT:], [], ""
     for piece in pieces:
         held += piece
         text = tokenizer.decode(before + held)[len(tokenizer.decode(before)) :]

@@ -130,12 +130,10 @@ class GPTBlock(Block):
         return self._feed_forward(x + attended), cache._replace(projection=join_projections(self))
 
     @jax.jit
-    def decode(
-        self, x: Array, cache: AttentionCache, first: Array, slot: Array, upcoming: Any = ()
-    ) -> tuple[Array, AttentionCache]:
-        """The block around `CausalSelfAttention.decode`. `upcoming` holds the weights that are read next."""
+    def decode(self, x: Array, cache: AttentionCache, first: Array, slot: Array) -> tuple[Array, AttentionCache]:
+        """The block around `CausalSelfAttention.decode`."""
         if cache.projection is not None:
-            x, cache = fused_step(self, x[:, 0], cache, first, slot, upcoming)
+            x, cache = fused_step(self, x[:, 0], cache, first, slot)
             return x[:, None], cache
         attended, cache = self.attention.decode(self.attention_norm(x), cache, first, slot)
         return self._feed_forward(x + attended), cache

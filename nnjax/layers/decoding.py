@@ -1,6 +1,6 @@
 """A block's step of decoding as five launches, since those are what a token costs an accelerator."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -28,24 +28,23 @@ def join_projections(block: "GPTBlock") -> Linear | None:
 
 
 def fused_step(
-    block: "GPTBlock", x: Float[Array, "batch d_model"], cache: AttentionCache, first: Array, slot: Array, upcoming: Any
+    block: "GPTBlock", x: Float[Array, "batch d_model"], cache: AttentionCache, first: Array, slot: Array
 ) -> tuple[Float[Array, "batch d_model"], AttentionCache]:
     attention, norm, network = block.attention, block.feed_forward_norm, block.feed_forward
     assert cache.projection is not None
-    joined = decode_linear(x, cache.projection.weights, norm=_weights(block.attention_norm), upcoming=attention.output)
+    joined = decode_linear(x, cache.projection.weights, norm=_weights(block.attention_norm))
     d_model, kv_width = attention.key.kernel.shape
     parts = (part[:, None] for part in jnp.split(joined, [d_model, d_model + kv_width], 1))
     heads, cache = attention.attend_to_cache(*parts, cache=cache, first=first, slot=slot)
-    x = decode_linear(heads[:, 0], attention.output.weights, residual=x, upcoming=(norm, network.gate, network.up))
+    x = decode_linear(heads[:, 0], attention.output.weights, residual=x)
     hidden = decode_linear(
         x,
         network.up.weights,
         norm=_weights(norm),
         activation="silu" if network.activation == "swiglu" else network.activation,
         gate=None if network.gate is None else network.gate.weights,
-        upcoming=network.down,
     )
-    return decode_linear(hidden, network.down.weights, residual=x, upcoming=upcoming), cache
+    return decode_linear(hidden, network.down.weights, residual=x), cache
 
 
 def _weights(norm: Norm) -> tuple[Array, Array | None, float]:

@@ -144,9 +144,8 @@ class GPT(nnx.Module):
         """The logits that follow one more token in each row, and the cache with it. A full cache gives NaN."""
         model, (before, first, slot) = nnx.as_pure(self), cache
         x, after = model._embed(tokens[:, None], (slot - first)[:, None]), []
-        openings = [(block.attention_norm, own.projection) for block, own in zip(model.blocks, before, strict=True)]
-        for block, own, upcoming in zip(model.blocks, before, openings[1:] + openings[:1], strict=True):
-            x, own = block.decode(x, own, first, slot, upcoming)
+        for block, own in zip(model.blocks, before, strict=True):
+            x, own = block.decode(x, own, first, slot)
             after.append(own)
         return model._next_logits(jnp.where(slot < own.keys.shape[1], x, jnp.nan)), Cache(after, first, slot + 1)
 

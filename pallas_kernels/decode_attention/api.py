@@ -1,6 +1,8 @@
 """The public call: check the arguments and choose a backend."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -61,9 +63,10 @@ def decode_attention(
     refusal = decode_refusal(q, keys)
     if width not in (32, 64, 128, 256) or heads > 64 * key_heads:
         refusal = f"it needs a width of 32, 64, 128 or 256 and up to 64 heads to a key head, not {q.shape} to {k.shape}"
-    function = functools.partial(reference.attend, window=min(window or cache[1], cache[1]))
+    window = min(window or cache[1], cache[1])
+    function: Callable[..., Any] = functools.partial(reference.attend, window=window)
     if backends.choose(implementation, {"hopper": refusal}) == "hopper":
         from pallas_kernels.decode_attention import hopper
 
-        function = hopper_or(functools.partial(hopper.attend, **function.keywords), function, not implementation)
+        function = hopper_or(functools.partial(hopper.attend, window=window), function, not implementation)
     return function(q, k, v, keys, values, first, slot, alibi_slopes)

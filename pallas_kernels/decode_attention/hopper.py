@@ -19,9 +19,8 @@ from pallas_kernels.hopper import CHUNK, ROWS, Ref, Tiles, per_column, per_row
 from pallas_kernels.transforms import blank
 
 STAGES = 3
-KEYS = 64
-SHARE = 512
-FILL = 2
+SLOTS = 64  # a step. With more, the registers would no longer hold three blocks on a multiprocessor.
+SMALLEST_SHARE = 512  # slots
 
 
 def attend(
@@ -37,8 +36,7 @@ def attend(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     (batch, heads, width), key_heads, (streams, capacity, _) = q.shape, k.shape[1], keys.shape
     group, chunks, to_exponent = heads // key_heads, pl.cdiv(width, CHUNK), width**-0.5 * math.log2(math.e)
-    block = KEYS if width <= CHUNK else 64
-    shares = max(1, min(window // SHARE, FILL * hopper.MULTIPROCESSORS // streams))
+    shares = max(1, min(window // SMALLEST_SHARE, 2 * hopper.MULTIPROCESSORS // streams))
 
     def body(operands: dict[str, Any], out: Ref, *logs: Ref, **scratch: Any) -> None:
         refs, (row, head, share) = Refs(**operands, **scratch), map(lax.axis_index, ("row", "head", "share"))
@@ -47,11 +45,11 @@ def attend(
         for part, target in enumerate(refs.token):
             plgpu.copy_gmem_to_smem(refs.new.at[row, heads + part * key_heads + head, 0], target, refs.q_arrived)
         oldest = jnp.maximum(oldest, newest - window + 1)
-        steps = lax.div(newest - oldest + (shares - share) * block - 1, shares * block)
+        steps = lax.div(newest - oldest + (shares - share) * SLOTS - 1, shares * SLOTS)
 
         def span(step: jax.Array) -> tuple[jax.Array, jax.Array]:
-            end = newest - (step * shares + share) * block
-            return jnp.maximum(end - block, 0), end
+            end = newest - (step * shares + share) * SLOTS
+            return jnp.maximum(end - SLOTS, 0), end
 
         def fetch(step: jax.Array) -> None:
             stage = lax.rem(step, STAGES)
@@ -94,7 +92,7 @@ def attend(
         start = own_score, hopper.full((ROWS, 8), 1).max(1), per_column(value, wide.shape)
         maximum, mass, total = pl.run_scoped(
             lambda *accumulators: lax.fori_loop(0, steps, functools.partial(fold, *accumulators), start),
-            *(plgpu.ACC((ROWS, columns), jnp.float32) for columns in (block, width)),
+            *(plgpu.ACC((ROWS, columns), jnp.float32) for columns in (SLOTS, width)),
         )
         refs.q_tiles.store(0, stream, 0 * share, share, (total * per_row(1 / mass, total.shape), out))
         for log in logs:
@@ -114,8 +112,8 @@ def attend(
         out_type=out_type,
         scratch_types={
             "q_tiles": Tiles.allocate(1, ROWS, width, q.dtype),
-            "k_tiles": Tiles.allocate(STAGES, block, width, q.dtype),
-            "v_tiles": Tiles.allocate(STAGES, block, width, q.dtype),
+            "k_tiles": Tiles.allocate(STAGES, SLOTS, width, q.dtype),
+            "v_tiles": Tiles.allocate(STAGES, SLOTS, width, q.dtype),
             "token": [plgpu.SMEM((width,), q.dtype)] * 2,
             "q_arrived": plgpu.Barrier(num_arrivals=chunks + 2),
             "filled": plgpu.Barrier(num_arrivals=2 * chunks, num_barriers=STAGES),

@@ -2,8 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 
@@ -13,9 +12,7 @@ from pallas_kernels.linear.api import as_rows, cast, check_projections
 from pallas_kernels.linear.reference import Projection
 from pallas_kernels.transforms import hopper_or
 
-MOST_ROWS = 64
-MOST_INPUTS = 8192
-OFF = ()
+LARGE_KERNEL = 2**22  # elements. From here on, XLA is faster for more rows than one block holds.
 
 
 def decode_linear(
@@ -26,7 +23,6 @@ def decode_linear(
     activation: str | None = None,
     gate: Projection | None = None,
     residual: jax.Array | None = None,
-    upcoming: Any = (),
     implementation: str | None = None,
 ) -> jax.Array:
     """`activation(projection(norm(x))) + residual` in one launch, for the few rows of a decoding step.
@@ -40,7 +36,6 @@ def decode_linear(
         activation: A name that `feed_forward` takes.
         gate: Like `projection`. The activation is then applied to its result, and multiplies the projection's.
         residual: `[..., outputs]`.
-        upcoming: A pytree of the weights that the next call reads, for the kernel to fetch into the L2 cache.
         implementation: "hopper" or "reference"; None picks the fastest that serves the call.
     """
     projections, (scale, shift, eps) = [projection] if gate is None else [gate, projection], norm or (None, None, 0.0)
@@ -56,15 +51,20 @@ def decode_linear(
     refusal = decode_refusal(x, *(kernel for kernel, _ in projections), widths=projection[0].shape)
     if residual is not None and residual.dtype != x.dtype:
         refusal = "the residual must have the dtype of x"
-    if math.prod(x.shape[:-1]) > MOST_ROWS or x.shape[-1] > MOST_INPUTS:
-        refusal = f"it takes at most {MOST_ROWS} rows of {MOST_INPUTS} inputs, not {list(x.shape)}"
-    function = functools.partial(reference.project, eps=eps, activation=activation)
-    if backends.choose(implementation, {"hopper": refusal}) == "hopper" and "linear" not in OFF:
+    rows, inputs = math.prod(x.shape[:-1]), x.shape[-1]
+    if rows > 64 or inputs > (4096 if inputs % 256 else 8192):
+        refusal = f"it takes up to 64 rows of up to 4096 inputs, or 8192 in steps of 256, not {list(x.shape)}"
+    refusals = {"hopper": refusal}
+    if rows > 16 and projection[0].size >= LARGE_KERNEL:
+        refusals = {"reference": None, **refusals}
+    function: Callable[..., jax.Array] = functools.partial(reference.project, eps=eps, activation=activation)
+    if backends.choose(implementation, refusals) == "hopper":
         from pallas_kernels.decode_linear import hopper
 
-        function = hopper_or(functools.partial(hopper.project, **function.keywords), function, not implementation)
+        kernel = functools.partial(hopper.project, eps=eps, activation=activation)
+        function = hopper_or(kernel, function, not implementation)
     residual = None if residual is None else as_rows(residual)
-    y = function(as_rows(x), cast(projections, x), scale, shift, residual, jax.tree.leaves(upcoming))
+    y = function(as_rows(x), cast(projections, x), scale, shift, residual)
     return y.reshape(*x.shape[:-1], y.shape[1])
 
 

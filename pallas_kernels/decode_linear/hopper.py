@@ -1,12 +1,10 @@
 """The Hopper kernel. A block computes 64 outputs of a few rows, transposed, so that the tensor cores pad little.
 
 Where that would leave most multiprocessors idle, a cluster of blocks shares the inputs, and its first block adds up.
-Most of a launch is latency, so all copies start at once, and each block also brings a part of the next launch's
-weights into the L2 cache.
+Most of a launch is latency, so all copies start at once: first those of x, whose norm then hides the weights' arrival.
 """
 
 import functools
-import math
 from collections.abc import Sequence
 from types import SimpleNamespace as Refs
 from typing import Any, NamedTuple, Self
@@ -18,19 +16,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
-from pallas_kernels.feed_forward.hopper import _WITH_SLOPE
-from pallas_kernels.hopper import CHUNK, ROWS, Index, Ref, Tiles, per_row
+from pallas_kernels.feed_forward.hopper import WITH_SLOPE
+from pallas_kernels.hopper import CHUNK, ROWS, Ref, Tiles, per_row
 from pallas_kernels.linear.reference import Projection
 from pallas_kernels.norm.reference import norm
 
-BLOCK_ROWS = 16
-MAX_SHARES = 8
-RING = 12
-NORM_LIMIT = 2048
-WARM_LIMIT = 2**22
-WARM_MIN = 0
-XFIRST = 0
-SPLIT_ROWS = 16
+WIDEST_NORM = 2048  # that a warpgroup's registers hold; XLA computes a wider one
+SHARED_BYTES = 220 * 2**10
 
 # Eight rows of each chunk, with every row inside one warp.
 _BY_ROW = plgpu.Layout.TILED(
@@ -49,16 +41,15 @@ class Plan(NamedTuple):
 
     @classmethod
     def choose(cls, rows: int, inputs: int, outputs: int, kernels: int, normalizing: bool) -> Self:
-        block_rows = min(BLOCK_ROWS if normalizing else SPLIT_ROWS, 8 * pl.cdiv(rows, 8))
-        if inputs > 4096:
-            block_rows = min(block_rows, 16)
+        block_rows, all_chunks = 8 if rows <= 8 else 16, inputs // CHUNK
         spare = hopper.MULTIPROCESSORS // (outputs // ROWS * pl.cdiv(rows, block_rows))
-        shares = (
-            1 if normalizing else _largest_divisor(inputs // CHUNK, min(max(spare, pl.cdiv(inputs, 2048)), MAX_SHARES))
-        )
-        chunks = _largest_divisor(inputs // CHUNK // shares, 4)
-        steps = inputs // CHUNK // shares // chunks
-        return cls(block_rows, shares, steps, chunks, min(steps, max(2, RING // chunks // kernels)))
+        for_memory = 4 if inputs > 4096 else pl.cdiv(inputs, 2048)
+        shares = 1 if normalizing else _largest_divisor(all_chunks, min(max(spare, for_memory), 8))
+        chunks = _largest_divisor(all_chunks // shares, 4)
+        steps = all_chunks // shares // chunks
+        taken = block_rows * (2 * inputs // shares + 4 * (shares - 1) * kernels * ROWS) + 8 * inputs * normalizing
+        room = (SHARED_BYTES - taken) // (2 * kernels * chunks * CHUNK * ROWS)
+        return cls(block_rows, shares, steps, chunks, min(steps, room, max(2, 12 // chunks // kernels)))
 
 
 def _largest_divisor(number: int, limit: int) -> int:
@@ -71,13 +62,12 @@ def project(
     scale: jax.Array | None,
     shift: jax.Array | None,
     residual: jax.Array | None,
-    upcoming: Sequence[jax.Array],
     *,
     eps: float,
     activation: str | None,
 ) -> jax.Array:
     (rows, inputs), outputs, count = x.shape, projections[0][0].shape[1], len(projections)
-    if scale is not None and inputs > NORM_LIMIT:
+    if scale is not None and inputs > WIDEST_NORM:
         x, scale, shift = norm(x, scale, shift, eps, shift is not None), None, None
     plan = Plan.choose(rows, inputs, outputs, count, scale is not None)
     grid, depth = (outputs // ROWS, pl.cdiv(rows, plan.rows)), plan.chunks * CHUNK
@@ -97,19 +87,14 @@ def project(
 
         @pl.when(warpgroup == 0)
         def start_copies() -> None:
-            if not XFIRST:
-                pl.loop(0, plan.stages)(fetch)
             refs.x_tiles.load(refs.x, 0, own_rows.start, share, 0, refs.arrived)
             for source, target in zip(refs.vectors, refs.staged, strict=True):
                 plgpu.copy_gmem_to_smem(source, target, refs.arrived)
-            if XFIRST:
-                pl.loop(0, plan.stages)(fetch)
+            pl.loop(0, plan.stages)(fetch)
             if residual is not None:
                 plgpu.copy_gmem_to_smem(
                     refs.residual.at[own_rows, own_columns], refs.result.untiled.at[0, 0], refs.arrived
                 )
-            for array in refs.upcoming:
-                _prefetch(array, (column * grid[1] + row) * plan.shares + share, math.prod(grid) * plan.shares)
 
         biases = [bias if bias is None else hopper.load_rows(bias.at[own_columns]) for _, bias in refs.projections]
         plgpu.barrier_wait(refs.arrived)
@@ -141,7 +126,7 @@ def project(
                 sum((refs.parts[other, index] for other in range(plan.shares - 1)), _add_bias(total, biases[index]))
                 for index, total in enumerate(totals)
             )
-            y = functools.reduce(jnp.multiply, others, _WITH_SLOPE[activation](y)[0] if activation else y)
+            y = functools.reduce(jnp.multiply, others, WITH_SLOPE[activation](y)[0] if activation else y)
             y = plgpu.layout_cast(y.astype(x.dtype), plgpu.Layout.WGMMA)
             y, result = (
                 plgpu.layout_cast(y, plgpu.Layout.WGMMA_TRANSPOSED),
@@ -193,22 +178,12 @@ def project(
         compiler_params=plgpu.CompilerParams(approx_math=True, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0),
         **cluster,
     )
-    upcoming = [
-        each.reshape(-1, CHUNK) for each in upcoming if each.size % CHUNK == 0 and WARM_MIN < each.size <= WARM_LIMIT
-    ]
-    operands = {"projections": projections, "vectors": vectors, "residual": residual, "upcoming": upcoming}
+    operands = {"projections": projections, "vectors": vectors, "residual": residual}
     return kernel({"x": x.reshape(1, rows, plan.shares, -1), **operands})
 
 
 def _add_bias(total: jax.Array, bias: jax.Array | None) -> jax.Array:
     return total if bias is None else total + per_row(bias.astype(jnp.float32), total.shape)
-
-
-def _prefetch(array: Ref, block: Index, blocks: int) -> None:
-    """This block's part of the rows of `array`, in pieces that the copy engine takes."""
-    piece = min(256, max(pl.cdiv(array.shape[0], blocks), 64), array.shape[0])
-    pieces = pl.cdiv(array.shape[0], piece)
-    pl.loop(block, pieces, step=blocks)(lambda index: plgpu.async_prefetch(array.at[pl.ds(index * piece, piece)]))
 
 
 def _normalize(x: Ref, eps: float, scale: Ref, shift: Ref | None = None) -> None:

@@ -17,7 +17,6 @@ def project(
     scale: jax.Array | None,
     shift: jax.Array | None,
     residual: jax.Array | None,
-    upcoming: Sequence[jax.Array],
     *,
     eps: float,
     activation: str | None,

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -7,14 +8,16 @@ from flax import nnx
 
 from nnjax import GPT
 from nnjax.generation import Sampler, generate, loop
+from nnjax.layers import Linear, layer
 from tests import oracles
 from tests.helpers import assert_close, gpt_config, jit, normal, random_model
 
+MODERN = {"norm": "rms", "qk_norm": True, "activation": "swiglu"}
 SCHEMES = [
     {"positions": "learned", "tied_head": True},
     {"positions": "sinusoidal", "num_kv_heads": 1},
-    {"positions": "rope", "num_kv_heads": 1, "window": 3, "bias": False, "qkv_bias": True},
-    {"positions": "alibi", "num_heads": 4, "num_kv_heads": 2},
+    {"positions": "rope", "num_kv_heads": 1, "window": 3, "bias": False, "qkv_bias": True, **MODERN},
+    {"positions": "alibi", "num_heads": 4, "num_kv_heads": 2, "activation": "relu_squared"},
 ]
 
 
@@ -56,6 +59,40 @@ def test_unequal_prompts_continue_as_if_alone_and_past_the_context(scheme):
         for options in {}, {"stride": 3}:
             expected = [greedy(model, prompt, 12, **options) for prompt in prompts]
             assert generate(model, prompts, 12, temperature=0, **options) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme["positions"])
+def test_decoding_in_bfloat16_gives_the_logits_of_a_full_pass(scheme):
+    """At these sizes, a Hopper GPU takes the kernels."""
+    model = random_model(gpt_config(**scheme, d_model=128, d_ff=256, seq_len=200, dtype="bfloat16"))
+    model = jax.tree.map(lambda array: array / 4 if array.ndim == 2 else array, model)
+    tokens, first = np.random.default_rng(0).integers(11, size=(3, 200)), np.array([0, 3, 1])
+    cache, decode = jax.jit(partial(GPT.prefill, capacity=200))(model, tokens[:, :4], first, 4)[1], jax.jit(GPT.decode)
+    model_on_device = jax.device_put(model)
+    for slot in range(4, 200):
+        logits, cache = decode(model_on_device, tokens[:, slot], cache)
+        if slot % 65 == 4:
+            rows = (row[start : slot + 1] for row, start in zip(tokens, first, strict=True))
+            assert_close(logits, [next_logits(model, row) for row in rows], 0.02)
+
+
+@layer
+class DoubledLinear(Linear):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", SCHEMES, ids=lambda scheme: scheme["positions"])
+def test_the_fused_step_gives_the_logits_of_a_full_pass_and_skips_no_layer_of_the_users(scheme, monkeypatch):
+    model, tokens = random_model(gpt_config(**scheme, norm_eps=0.01)), np.array([[3, 1, 4, 1, 5]])
+    network = model.blocks[1].feed_forward
+    model.blocks[1] = replace(model.blocks[1], feed_forward=replace(network, down=DoubledLinear(*network.down.weights)))
+    monkeypatch.setattr(jax, "default_backend", lambda: "other")
+    _, cache = jit(partial(GPT.prefill, capacity=6))(model, tokens[:, :4], np.array([0]), 4)
+    assert [own.projection is None for own in cache.blocks] == [False, True]
+    assert_close(jit(GPT.decode)(model, tokens[:, 4], cache)[0], jit(GPT.__call__)(model, tokens)[:, 4])
 
 
 @pytest.mark.slow
