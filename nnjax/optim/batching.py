@@ -146,7 +146,7 @@ def _normalised(stacks: list[jax.Array], halves: jax.Array, iteration: Iteration
     shrink = 2.0 ** (-5 * jnp.finfo(wide).maxexp // 8)
     plain, shrunk = (jnp.square(x * factor).sum((1, 2), keepdims=True) for factor in (1, shrink))
     fits = jnp.isfinite(plain)
-    norm = jnp.where(fits, jnp.sqrt(plain) + eps, jnp.sqrt(shrunk))
+    norm = jnp.sqrt(jnp.where(fits, plain, shrunk)) + jnp.where(fits, eps, 0)
     factors = jnp.where(fits, 1, shrink).astype(wide), jnp.where(norm == 0, 0, 1 / norm)
     return _scaled(stacks, jax.lax.optimization_barrier(factors), working)
 

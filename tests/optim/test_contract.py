@@ -102,6 +102,19 @@ def test_nnx_optimizer(name):
     assert_trees_close(nnx.to_pure_dict(nnx.state(model)), expected(name, gradients(3)), 1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "setting"), [("adam", "b2"), ("muon", "momentum")])
+def test_settings_can_be_mapped_over_and_differentiated(name, setting):
+    def outcome(value):
+        optimizer = optim.OPTIMIZERS[name](RATE, **{setting: value})
+        first, second = (grads["up"] for grads in gradients(2, float))
+        return optimizer.update(second, optimizer.update(first, optimizer.init(first))[1])[0].sum()
+
+    with jax.enable_x64():
+        values, slopes = jax.jit(jax.vmap(jax.value_and_grad(outcome)))(0.9 + np.array([-1e-5, 0, 1e-5]))
+        np.testing.assert_allclose(slopes[1], (values[2] - values[0]) / 2e-5, rtol=1e-4)
+
+
 def test_tree_map_params_finds_the_moments():
     optimizer = optim.muon_adamw(RATE, matrices={"down": None})
     marked = optax.tree_map_params(optimizer, lambda _: "moment", jax.eval_shape(optimizer.init, random_tree(0)))

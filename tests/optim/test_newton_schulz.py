@@ -142,6 +142,15 @@ def test_batches_keep_each_matrix_apart(monkeypatch):
     assert_trees_close(updates, [0.2 * max(g.shape) ** 0.5 * polynomial_of_svd(g) for g in grads], 1e-12)
 
 
+@pytest.mark.slow
+def test_batches_of_one_matrix_from_each_block(monkeypatch):
+    monkeypatch.setattr(batching, "FILLS_DEVICE", 1)
+    grads = [normal(*shape, seed=seed) for seed, shape in enumerate([(3, 3), (3, 3), (3, 6)] * 8)]
+    with jax.enable_x64():
+        updates = first_update(optim.scale_by_muon(0), grads)
+    assert_trees_close(updates, [0.2 * max(g.shape) ** 0.5 * polynomial_of_svd(g) for g in grads], 1e-12)
+
+
 @pytest.mark.parametrize(
     ("target", "dtype", "expected"),
     [("cpu", "float32", "f32"), ("gpu", "float32", "f16"), ("tpu", "float32", "bf16"), ("gpu", "float64", "f64")],
