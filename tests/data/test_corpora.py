@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import re
-import time
 import tracemalloc
 from pathlib import Path
 
@@ -12,7 +11,6 @@ import numpy as np
 import pyarrow.parquet
 import pytest
 import tokenizers
-from filelock import FileLock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -161,20 +159,6 @@ def test_text_is_tokenised_once_for_each_content_and_tokenizer():
     for path in cache_folder().rglob("ids"):
         os.truncate(path, 5)
     assert reads("a.txt")
-
-
-def test_new_text_clears_the_cache_of_what_has_not_been_used_for_a_month():
-    def entries():
-        return {path.read_bytes()[:1]: path.parent for path in cache_folder().rglob("ids")}
-
-    for name in "abcd":
-        load(write(f"{name}.txt", name * 99), tokenizer="bytes")
-    for name, days in {b"a": 31, b"b": 31, b"c": 31, b"d": 29}.items():
-        os.utime(entries()[name], (time.time() - days * 86400,) * 2)
-    load("b.txt", tokenizer="bytes")
-    with FileLock(entries()[b"c"].with_suffix(".lock")):
-        load(write("e.txt", "e" * 99), tokenizer="bytes")
-    assert entries().keys() == {b"b", b"c", b"d", b"e"}
 
 
 def test_memory_does_not_grow_with_the_text():

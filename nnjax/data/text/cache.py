@@ -4,9 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +21,6 @@ from nnjax.data.tokenizer import Tokenizer
 _VERSION = 1
 _BLOCK_CHARACTERS, _BLOCK_PIECES = 2**20, 2**12
 _REMEMBERED_FROM_BYTES = 2**20
-_KEPT_SECONDS = 30 * 24 * 3600
 
 
 class Tokens(NamedTuple):
@@ -61,7 +58,6 @@ class Corpus:
         dtype = np.min_scalar_type(len(tokenizer) - 1).newbyteorder("<")
 
         def write(folder: Path) -> None:
-            _prune(folder.parent)
             if all(file_format(file) == "tokens" for file in self.files):
                 blocks = _mark_ends(track("Reading tokens", read_ids(self.files, len(tokenizer))), tokenizer.end_token)
             else:
@@ -86,8 +82,6 @@ def cached(key: Any, write: Callable[[Path], Any]) -> Path:
     partial = folder.with_suffix(".partial")
     with FileLock(folder.with_suffix(".lock")):
         if (folder / ".sizes").exists() and (folder / ".sizes").read_text() == _sizes(folder):
-            with suppress(PermissionError):  # Another user's entry.
-                os.utime(folder)
             return folder
         for stale in folder, partial:
             shutil.rmtree(stale, ignore_errors=True)
@@ -105,20 +99,6 @@ def cached(key: Any, write: Callable[[Path], Any]) -> Path:
             raise OSError(f"Could not fill {folder.parent}: {error}. Point XDG_CACHE_HOME at another disk.") from None
         finally:
             shutil.rmtree(partial, ignore_errors=True)
-
-
-def _prune(cache: Path) -> None:
-    """Remove the entries, whole or unfinished, that have not been used for a month and that nobody has locked."""
-
-    def is_stale(entry: Path) -> bool:
-        return entry.is_dir() and entry.stat().st_mtime < time.time() - _KEPT_SECONDS
-
-    for entry in cache.iterdir():
-        with suppress(OSError):  # Locked, gone or another user's.
-            if is_stale(entry):
-                with FileLock(entry.with_suffix(".lock"), blocking=False):
-                    if is_stale(entry):
-                        shutil.rmtree(entry)
 
 
 def _sizes(folder: Path) -> str:
