@@ -115,10 +115,12 @@ def _cotangents(gradients: tuple, dtype: Any, mask: Mask) -> tuple:
     return *(x.astype(dtype) for x in gradients[:3]), d_mask
 
 
-def _one_block_forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, blocks: Blocks) -> tuple[jax.Array, tuple]:
+def _one_block_forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, blocks: Blocks, saving: bool = True
+) -> tuple[jax.Array, tuple]:
     _, mass, weights = online_softmax.block_state(_scores(q, k, mask, blocks, 0, 0), lambda weights: weights)
     share = 1 / jnp.maximum(mass, 1)  # the mass is at least 1, or 0 where nothing is visible
-    if _few_keys(k):
+    if saving and _few_keys(k):
         weights, share = weights * share, jnp.ones((), share.dtype)
     out = (_product(weights, v, q.dtype) * share).astype(q.dtype)
     return out, (weights, share, q, k, v, mask)
@@ -183,11 +185,13 @@ def _fold_backward(blocks: Blocks, saved: tuple, d_out: jax.Array) -> tuple:
     return _cotangents((dq, *shared), q.dtype, mask)
 
 
-def _with_gradient(forward: Any, backward: Any) -> Any:
-    function = jax.custom_vjp(lambda q, k, v, mask, blocks: forward(q, k, v, mask, blocks)[0], nondiff_argnums=(4,))
+def _with_gradient(forward: Any, backward: Any, **primal: bool) -> Any:
+    function = jax.custom_vjp(
+        lambda q, k, v, mask, blocks: forward(q, k, v, mask, blocks, **primal)[0], nondiff_argnums=(4,)
+    )
     function.defvjp(forward, backward)
     return function
 
 
-_one_block = _with_gradient(_one_block_forward, _one_block_backward)
+_one_block = _with_gradient(_one_block_forward, _one_block_backward, saving=False)
 _fold = _with_gradient(_fold_forward, _fold_backward)
