@@ -19,7 +19,14 @@ def static(default: Any = dataclasses.MISSING) -> Any:
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def layer(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and a pytree."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(printed_as_tree(cls)))
+    # JAX compares the structures of dataclasses by their settings alone, so jit's cache could answer a call on a causal
+    # layer with the code of one that sees the future. Hence one more setting, which always reads as the layer's class.
+    made: Any = printed_as_tree(cls)
+    made.__annotations__ = {**made.__annotations__, "_class": type}
+    made._class = dataclasses.field(default=None, kw_only=True, repr=False, compare=False, metadata={"static": True})
+    dataclasses.dataclass(frozen=True)(made)
+    made._class = property(type, lambda self, ignored: None)
+    return jax.tree_util.register_dataclass(cls)
 
 
 def stock(*layers: Any) -> bool:

@@ -150,3 +150,18 @@ def test_a_part_replaced_by_the_users_own_class_is_called(path):
     last = {"attention": "attention.output", "feed_forward": "feed_forward.down"}.get(path, path)
     doubled = replace(block, last, lambda part: jax.tree.map(lambda array: 2 * array, part))
     assert_close(replace(block, path, subclassed)(x), doubled(x))
+
+
+def test_layers_that_differ_only_in_class_differ_in_structure():
+    both = [kind.init(KEY, 8, 2) for kind in (layers.MultiHeadAttention, layers.CausalSelfAttention)]
+    assert jax.tree.structure(both[0]) != jax.tree.structure(both[1])
+    copied = layers.CausalSelfAttention(**{f.name: getattr(both[0], f.name) for f in dataclasses.fields(both[0])})
+    assert jax.tree.structure(copied) == jax.tree.structure(both[1])
+
+
+def test_jit_runs_each_class_with_its_own_code():
+    """Many classes, since only those whose hashes collide were mistaken for each other."""
+    read = jax.jit(lambda scaled: scaled.x * scaled.factor)
+    for factor in range(100):
+        scaled = pytree.layer(type("Scaled", (), {"__annotations__": {"x": float}, "factor": factor}))
+        assert read.trace(scaled(1.0)).jaxpr.eqns[0].invars[1].val == factor
