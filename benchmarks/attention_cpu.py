@@ -2,8 +2,10 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
+import numpy as np
 
 from benchmarks.attention_cases import Case
 from benchmarks.timing import milliseconds
@@ -22,16 +24,17 @@ CASES = [
 ]
 
 
-def times(attend: Callable[..., jax.Array], case: Case) -> str:
+def passes(attend: Callable[..., jax.Array], case: Case) -> list[Callable[[], Any]]:
     q, k, v, d_out = (jax.random.normal(jax.random.key(i), shape) for i, shape in enumerate(case.shapes()))
     forward, both = jax.jit(attend), jax.jit(lambda q, k, v, d_out: jax.vjp(attend, q, k, v)[1](d_out))
-    calls = functools.partial(forward, q, k, v), functools.partial(both, q, k, v, d_out)
-    return " / ".join(f"{milliseconds(call, jax.block_until_ready, calls=3):.2f}" for call in calls)
+    return [functools.partial(forward, q, k, v), functools.partial(both, q, k, v, d_out)]
 
 
 if __name__ == "__main__":
     print("| Shape | Mask | nnjax | `jax.nn` |\n| --- | --- | --- | --- |")
     for case in CASES:
-        ours = times(functools.partial(attention, causal=case.causal), case)
-        peer = times(functools.partial(jax.nn.dot_product_attention, is_causal=case.causal), case)
-        print(f"| {case} | {ours} | {peer} |", flush=True)
+        calls = passes(functools.partial(attention, causal=case.causal), case)
+        calls += passes(functools.partial(jax.nn.dot_product_attention, is_causal=case.causal), case)
+        # The contenders take turns, because whichever runs first in a process is slower.
+        laps = [[milliseconds(call, jax.block_until_ready, calls=3, rounds=1) for call in calls] for _ in range(5)]
+        print("| {} | {:.2f} / {:.2f} | {:.2f} / {:.2f} |".format(case, *np.median(laps, 0)), flush=True)
