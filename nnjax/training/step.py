@@ -98,9 +98,12 @@ def make_eval_step(
 
 
 def _compiler_options() -> dict[str, bool] | None:
-    """On a GPU, XLA spends most of its time trying Triton kernels, which gain nothing on cuBLAS and its own here."""
-    tuners = "xla_gpu_enable_triton_gemm", "xla_gpu_experimental_enable_fusion_autotuner"
-    return dict.fromkeys(tuners, False) if jax.default_backend() == "gpu" else None
+    return {
+        # XLA spends most of its time trying Triton kernels, which gain nothing on cuBLAS and its own here.
+        "gpu": {"xla_gpu_enable_triton_gemm": False, "xla_gpu_experimental_enable_fusion_autotuner": False},
+        # Otherwise XLA copies each weight and moment before it updates them in place.
+        "cpu": {"xla_cpu_copy_insertion_use_region_analysis": True},
+    }.get(jax.default_backend())
 
 
 def has_finite_norm(tree: Any) -> jax.Array:
