@@ -8,7 +8,6 @@ Tiny Shakespeare is downloaded unless it is given. PyTorch and transformers take
 import argparse
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 from nnjax.data.datasets import DATASETS
@@ -16,14 +15,13 @@ from nnjax.data.datasets import DATASETS
 
 def suite(on_gpu: bool) -> dict[str, list[str]]:
     """Each benchmark's module and arguments."""
-    peer = [] if find_spec("transformers") else ["--torch-python", "none"]
     return {
         "attention": ["attention", "headline", "others"] if on_gpu else ["attention_cpu"],
         "muon": ["muon"],
         "muon-accuracy": ["muon_accuracy", "{text}"],
         "train": ["train"] if on_gpu else ["train", "cpu"],
         "recipes": ["recipes", "shakespeare-gpu" if on_gpu else "shakespeare-cpu", "data.path={text}"],
-        "generate": ["generate", *peer, *([] if on_gpu else ["--batches", "1", "8", "--prompt", "32", "--new", "48"])],
+        "generate": ["generate", *([] if on_gpu else ["--batches", "1", "8", "--prompt", "32", "--new", "48"])],
         "functions": ["functions"],
         "commands": ["commands"],
         "runs": ["runs", "{text}", "characters", "bytes"],

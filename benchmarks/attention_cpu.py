@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
 from benchmarks.attention_cases import Case
-from benchmarks.timing import milliseconds
+from benchmarks.timing import in_turns
 from pallas_kernels import attention
 
 CASES = [
@@ -35,6 +34,5 @@ if __name__ == "__main__":
     for case in CASES:
         calls = passes(functools.partial(attention, causal=case.causal), case)
         calls += passes(functools.partial(jax.nn.dot_product_attention, is_causal=case.causal), case)
-        # The contenders take turns, because whichever runs first in a process is slower.
-        laps = [[milliseconds(call, jax.block_until_ready, calls=3, rounds=1) for call in calls] for _ in range(5)]
-        print("| {} | {:.2f} / {:.2f} | {:.2f} / {:.2f} |".format(case, *np.median(laps, 0)), flush=True)
+        times = in_turns(calls, jax.block_until_ready, calls=3)
+        print("| {} | {:.2f} / {:.2f} | {:.2f} / {:.2f} |".format(case, *times), flush=True)

@@ -18,7 +18,7 @@ import optax
 from flax import linen, nnx
 
 import nnjax
-from benchmarks.timing import milliseconds
+from benchmarks.timing import in_turns, milliseconds
 from benchmarks.train_cases import Case
 from benchmarks.train_jax import Transformer, model_config, rotate
 from nnjax import layers, losses, ops, optim
@@ -156,7 +156,7 @@ def rows(size: Size) -> Iterator[tuple[str, str, Pair]]:
 def cells(calls: tuple[Call, Call], budget_ms: float = 50) -> str:
     """Our time, the peer's, and the speed-up. Slow calls are repeated less."""
     repeats = max(1, min(50, round(budget_ms / milliseconds(calls[1], jax.block_until_ready, calls=1, rounds=1))))
-    ours, theirs = (milliseconds(call, jax.block_until_ready, repeats) for call in calls)
+    ours, theirs = in_turns(calls, jax.block_until_ready, repeats)
     return f"{ours:.3g} / {theirs:.3g} | {theirs / ours:.2f}"
 
 

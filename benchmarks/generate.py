@@ -12,6 +12,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs room on the same card.
@@ -115,7 +116,8 @@ def main() -> None:
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
     parser.add_argument("--prompt", type=int, default=128, help="tokens in each prompt")
     parser.add_argument("--new", type=int, default=256, help="tokens to add")
-    parser.add_argument("--torch-python", default=sys.executable, help="a Python with transformers, or none")
+    own = sys.executable if find_spec("transformers") else "none"
+    parser.add_argument("--torch-python", default=own, help="a Python with transformers, or none")
     options = parser.parse_args()
 
     model, with_peers = random_model(options.model), options.model == "gpt2-124m" and options.top_p is None

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 
@@ -22,3 +22,11 @@ def milliseconds(call: Callable[[], Any], wait: Callable[[Any], Any], calls: int
         return (time.perf_counter() - start) * 1000 / calls
 
     return statistics.median(one_round() for _ in range(rounds))
+
+
+def in_turns(
+    contenders: Sequence[Callable[[], Any]], wait: Callable[[Any], Any], calls: int, laps: int = 5
+) -> list[float]:
+    """Each contender's `milliseconds`, over laps in which all take turns: on a CPU, whichever runs first is slower."""
+    times = [[milliseconds(call, wait, calls, rounds=1) for call in contenders] for _ in range(laps)]
+    return [statistics.median(own) for own in zip(*times, strict=True)]
