@@ -1,5 +1,6 @@
 """Normalisation layers."""
 
+import math
 from typing import Literal, NamedTuple, Self
 
 import jax
@@ -86,9 +87,11 @@ class BatchNorm:
     ) -> Float[Array, "... width"]:
         check_shape("BatchNorm's input", x.shape, ..., *self.scale.shape)
         wide = ops.widen(x)
-        moments = self._moments(x, mask)[0] if statistics is None else statistics
-        mean, variance, scale, bias = (ops.per_feature(vector, wide) for vector in (*moments, self.scale, self.bias))
-        return ((wide - mean) * (jax.lax.rsqrt(variance + self.eps) * scale) + bias).astype(ops.float_dtype(x))
+        mean, variance = self._moments(x, mask)[0] if statistics is None else statistics
+        centre, drift = _constant_and_rest(mean.astype(wide.dtype))
+        gain = jax.lax.rsqrt(variance.astype(wide.dtype) + self.eps) * self.scale
+        centre, gain, offset = (ops.per_feature(vector, wide) for vector in (centre, gain, self.bias - drift * gain))
+        return ((wide - centre) * gain + offset).astype(ops.float_dtype(x))
 
     def update(
         self, statistics: Statistics, x: Float[Array, "... width"], *, mask: Bool[Array, "..."] | None = None
@@ -101,17 +104,24 @@ class BatchNorm:
 
     def _moments(self, x: Array, mask: Array | None) -> tuple[Statistics, Array]:
         check_shape("BatchNorm's batch", x.shape, ..., "batch", *self.scale.shape)
-        x, axes = ops.widen(x), tuple(range(x.ndim - 1))
-        if mask is None and x.size:
-            mean = x.mean(axes)
-            return Statistics(mean, jnp.square(x - ops.per_feature(mean, x)).mean(axes)), jnp.asarray(
-                x.size // len(mean)
-            )
-        mask = jnp.ones(x.shape[:-1], bool) if mask is None else mask
-        check_shape("BatchNorm's mask", mask.shape, *x.shape[:-1])
-        mean = masked_mean(x, mask, axes)
-        centred = jnp.where(mask[..., None], x - ops.per_feature(mean, x), 0)
-        return Statistics(mean, masked_mean(jnp.square(centred), mask, axes)), mask.sum()
+        x, axes, rows = ops.widen(x), tuple(range(x.ndim - 1)), math.prod(x.shape[:-1])
+        if mask is not None:
+            check_shape("BatchNorm's mask", mask.shape, *x.shape[:-1])
+
+        def average(values: Array) -> Array:
+            return values.sum(axes) / max(rows, 1) if mask is None else masked_mean(values, mask, axes)
+
+        centre, drift = _constant_and_rest(mean := average(x))
+        centred = x - ops.per_feature(centre, x)
+        centred = centred if mask is None else jnp.where(mask[..., None], centred, 0)
+        variance = average(jnp.square(centred)) - jnp.square(drift)
+        return Statistics(mean, variance), jnp.asarray(rows) if mask is None else mask.sum()
+
+
+def _constant_and_rest(mean: Array) -> tuple[Array, Array]:
+    """`mean` as a constant, and a zero with its derivatives. Centring on the first spares the backward pass a sum."""
+    constant = jax.lax.stop_gradient(mean)
+    return constant, mean - constant
 
 
 def masked_mean(x: Float[Array, "... width"], mask: Bool[Array, "..."], axis: int | tuple[int, ...]) -> Array:

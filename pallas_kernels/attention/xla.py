@@ -17,7 +17,7 @@ from pallas_kernels.attention import online_softmax
 from pallas_kernels.attention.mask import Mask, pad_to_blocks
 from pallas_kernels.attention.ranges import block_ranges
 
-BLOCK = 256
+BLOCK = 256  # where a mask may hide some blocks
 SHORT = 512  # up to SHORT² scores are one block, whose weights are cheaper to keep than to recompute
 
 
@@ -32,8 +32,9 @@ def attend(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, scale: float) -
     (batch, _, key_heads, width), group = k.shape, q.shape[2] // k.shape[2]
     block_q, block_k = mask.rows, mask.columns
     if not (short := block_q * block_k <= SHORT**2):
-        block_q = _even_size(mask.rows, BLOCK)
-        block_k = _even_size(mask.columns, BLOCK**2 // block_q)
+        side = SHORT if mask.before is None and mask.after is None and mask.row_ids is None else BLOCK
+        block_q = _even_size(mask.rows, side)
+        block_k = _even_size(mask.columns, side**2 // block_q)
     split = pad_to_blocks(q, 1, block_q).reshape(batch, -1, block_q, key_heads, group, width)
     rows = lax.collapse(split.transpose(1, 0, 3, 4, 2, 5), 3, 5)  # [block, batch, key head, row, width]
     k, v = (pad_to_blocks(x, 1, block_k).swapaxes(1, 2) for x in (k, v))

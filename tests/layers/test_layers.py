@@ -165,3 +165,17 @@ def test_jit_runs_each_class_with_its_own_code():
     for factor in range(100):
         scaled = pytree.layer(type("Scaled", (), {"__annotations__": {"x": float}, "factor": factor}))
         assert read.trace(scaled(1.0)).jaxpr.eqns[0].invars[1].val == factor
+
+
+@pytest.mark.parametrize("mask", [None, VALID])
+def test_batch_norms_second_derivatives_are_those_of_its_formula(mask):
+    norm, rows = randomized(lambda: layers.BatchNorm.init(8)), np.ones_like(VALID) if mask is None else mask
+
+    def formula(x):
+        mean, variance = x[rows].mean(0, keepdims=True), x[rows].var(0, keepdims=True)
+        return (x[rows] - mean) / jnp.sqrt(variance + norm.eps) * norm.scale[None] + norm.bias[None]
+
+    def curvature(function):
+        return jit(jax.hessian(lambda x: jnp.sum(function(x) ** 3)))(X)
+
+    assert_close(curvature(lambda x: norm(x, mask=mask)[rows]), curvature(formula), 1e-4)
