@@ -34,5 +34,5 @@ if __name__ == "__main__":
     for case in CASES:
         calls = passes(functools.partial(attention, causal=case.causal), case)
         calls += passes(functools.partial(jax.nn.dot_product_attention, is_causal=case.causal), case)
-        times = in_turns(calls, jax.block_until_ready, calls=3)
+        times = in_turns(calls, jax.block_until_ready, calls=3, laps=15)
         print("| {} | {:.2f} / {:.2f} | {:.2f} / {:.2f} |".format(case, *times), flush=True)

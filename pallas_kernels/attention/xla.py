@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels import backends
 from pallas_kernels.attention import online_softmax
 from pallas_kernels.attention.mask import Mask, pad_to_blocks
 from pallas_kernels.attention.ranges import block_ranges
@@ -100,7 +101,11 @@ def _block_gradients(
 
     def by_key(scores: jax.Array, rows: jax.Array) -> jax.Array:
         """`scores.mT @ rows`, transposing as little as possible."""
-        return _product(scores.mT, rows, q.dtype) if _few_keys(k) else _product(rows.mT, scores, q.dtype).mT
+        if not _few_keys(k):
+            return _product(rows.mT, scores, q.dtype).mT
+        # Before jax 0.12, a CPU is faster on a copy than on a transposed left operand.
+        copy = backends.target() == "cpu" and jax.__version_info__ < (0, 12)
+        return _product(lax.optimization_barrier(scores.mT) if copy else scores.mT, rows, q.dtype)
 
     dq, dk = _product(d_scores, k, q.dtype), by_key(d_scores, q)
     return blocks.scale * dq, blocks.scale * dk, by_key(weights, d_out), d_slopes
