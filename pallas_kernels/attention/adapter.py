@@ -36,6 +36,8 @@ def flax_attention_fn(**options: Any) -> Callable[..., jax.Array]:
             raise ValueError("This attention_fn never holds the weights: set dropout_rate=0 and sow_weights=False.")
         q, k, v = (x.reshape(-1, *x.shape[-3:]) for x in (query, key, value))  # Flax allows any batch axes
         causal: dict[str, Any] = {"causal": True} if is_causal else {}
+        if is_causal:  # Flax's queries are the first positions, and see none of the later keys.
+            k, v = k[:, : q.shape[1]], v[:, : q.shape[1]]
         return attention(q, k, v, **options | causal).reshape(query.shape)
 
     return attention_fn

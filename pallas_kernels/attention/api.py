@@ -57,11 +57,9 @@ def attention(
         scale = q.shape[3] ** -0.5
     elif isinstance(scale, jax.core.Tracer) or not float(scale) > 0:  # the folds take a positive constant
         q, scale = (q * scale).astype(q.dtype), 1.0
-    if isinstance(segment_ids, np.ndarray):  # before jit would wrap 64-bit ids around
-        segment_ids = _as_int32(segment_ids, np)
     window = None if window is None else int(window)
     options = bool(causal), window, float(scale), deterministic, backend, implementation is None
-    return _attend(q, k, v, segment_ids, alibi_slopes, *options)
+    return _attend(q, k, v, narrow_ids(segment_ids), alibi_slopes, *options)
 
 
 def attention_backend(
@@ -117,6 +115,11 @@ def _attend(
             platform=platform if automatic else None,  # the arrays may yet be on the CPU of a machine with a GPU
         )
     return transforms.on_each_device(attend, q, k, v, mask)
+
+
+def narrow_ids(ids: Any) -> Any:
+    """Document ids that may pass into `jit`, which would wrap NumPy's 64-bit integers around."""
+    return _as_int32(ids, np) if isinstance(ids, np.ndarray) and np.issubdtype(ids.dtype, np.integer) else ids
 
 
 def _as_int32(ids: Any, xp: Any) -> Any:

@@ -140,6 +140,18 @@ def test_flax_layers_give_their_own_results():
         layer = functools.partial(nnx.MultiHeadAttention, 2, 16, decode=False)
         expected = layer(rngs=nnx.Rngs(0))(x, mask=causal)
         np.testing.assert_allclose(layer(attention_fn=ours, rngs=nnx.Rngs(0))(x), expected, atol=1e-5)
+        stock, adapted = layer(rngs=nnx.Rngs(0)), layer(attention_fn=flax_attention_fn(), rngs=nnx.Rngs(0))
+        np.testing.assert_allclose(*(each(x[0, :, :4], x[0], is_causal=True) for each in (stock, adapted)), atol=1e-5)
+
+
+def test_the_xla_folds_second_derivatives_where_a_query_sees_one_key_or_none():
+    x, direction = np.random.default_rng(0).standard_normal((2, 1, 6, 2, 4))
+    options = {"causal": True, "segment_ids": np.int32([[0, 0, -1, 1, 1, 1]]), "implementation": "xla"}
+    gradient = jax.jit(jax.grad(lambda x: jnp.sum(attention(x, x, x, **options) ** 2)))
+    with jax.enable_x64():
+        differences = (gradient(x + 1e-6 * direction) - gradient(x - 1e-6 * direction)) / 2e-6
+        actual = jax.jit(jax.grad(lambda x: jnp.sum(gradient(x) * direction)))(x)
+        np.testing.assert_allclose(actual, differences, atol=1e-6)
 
 
 def test_flax_adapter_refuses_what_it_would_otherwise_ignore():
