@@ -23,6 +23,7 @@ from pallas_kernels import (
     residual_norm,
     use_references,
 )
+from pallas_kernels.attention.api import narrow_ids
 from pallas_kernels.feed_forward.reference import ACTIVATIONS
 
 __all__ = [
@@ -229,11 +230,17 @@ def _angles(positions: Array, width: int, base: float, dtype: DTypeLike, scaling
 
 
 def document_positions(segment_ids: Int[Array, "batch length"]) -> Int[Array, "batch length"]:
-    """Each token's position in its document: a count from 0 that restarts wherever the id changes."""
+    """Each token's position in its document: a count from 0 that restarts wherever the id changes.
+
+    Padding, whose ids are negative, gets 0. It neither counts nor ends a document.
+    """
     check_shape("segment_ids", segment_ids.shape, "batch", "length")
-    index = jnp.arange(segment_ids.shape[1])[None]
-    starts = jnp.where(segment_ids != jnp.roll(segment_ids, 1, axis=1), index, 0)
-    return index - jax.lax.cummax(starts, axis=1)
+    ids = jnp.asarray(narrow_ids(segment_ids))
+    real = ids >= 0
+    latest = jnp.take_along_axis(ids, jax.lax.cummax(jnp.where(real, jnp.arange(ids.shape[1])[None], 0), axis=1), 1)
+    earlier = real.cumsum(1) - real
+    starts = jnp.where(latest != jnp.roll(latest, 1, axis=1), earlier, 0)
+    return jnp.where(real, earlier - jax.lax.cummax(starts, axis=1), 0)
 
 
 def alibi_slopes(heads: int) -> Float[Array, " heads"]:

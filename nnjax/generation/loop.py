@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Int
 
 from nnjax.checks import check_sizes
 from nnjax.generation.sampling import Sampler
+from nnjax.models.common import weights_dtype
 from nnjax.models.gpt import GPT, Cache
 
 _SHORTEST_PREFILL = 32
@@ -72,9 +73,9 @@ def _continue(
 ) -> Iterator[Int[np.ndarray, "batch few"]]:
     """Add `count` tokens to `rows`, filling a new cache whenever one of them outgrows the context."""
     leaves, structure = jax.tree.flatten(model)
-    dtype, seq_len = model.config.compute_dtype(leaves[0].dtype), model.config.seq_len
+    dtype, seq_len = model.config.compute_dtype(weights_dtype(leaves)), model.config.seq_len
     # Cast once, or every token would read the matrices at their stored width.
-    weights = [_on_device(leaf, dtype if leaf.ndim == 2 else None) for leaf in leaves]
+    weights = [_on_device(leaf, dtype if leaf.ndim == 2 and leaf.dtype.kind not in "iub" else None) for leaf in leaves]
     steps = 1 if jax.default_backend() == "cpu" else _STEPS_ON_ACCELERATORS
     seen = None if sampler.repetition_penalty is None else np.zeros((len(rows), model.config.vocab_size), bool)
 
@@ -133,7 +134,10 @@ def _prefill(
     vocab_size: int,
     capacity: int,
 ) -> tuple[_State, Int[Array, "batch 1"]]:
-    logits, cache = structure.unflatten(weights).prefill(tokens, first, end, capacity)
+    model = structure.unflatten(weights)
+    logits, cache = model.prefill(tokens, first, end, capacity)
+    if logits.shape[1] != (stated := model.config.vocab_size):
+        raise ValueError(f"The model gives {logits.shape[1]} logits, but its config's vocab_size is {stated}.")
     state = _draw(sampler, logits[:, :vocab_size], step, None if seen is None else seen[:, :vocab_size], cache)
     return state, state.tokens[:, None]
 

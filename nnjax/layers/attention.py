@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from nnjax import ops
 from nnjax.checks import check_choice, check_positive, check_shape, check_sizes
 from nnjax.layers.initializers import init_keys
-from nnjax.layers.linear import Linear, project
+from nnjax.layers.linear import Linear, input_width, project
 from nnjax.layers.norms import RMSNorm
 from nnjax.layers.pytree import layer, static
 
@@ -89,7 +89,7 @@ class MultiHeadAttention:
         Within `x`, a token sees only those with its own segment id, and a negative id marks padding.
         RoPE reads `positions`. A `residual` is added to the result, which saves a pass over memory.
         """
-        check_shape(f"{type(self).__name__}'s input", x.shape, "batch", "length", len(self.query.kernel))
+        check_shape(f"{type(self).__name__}'s input", x.shape, "batch", "length", input_width(self.query))
         if context is None:
             if context_mask is not None:
                 raise ValueError("context_mask needs a context. Mark padding in x with negative segment_ids.")
@@ -119,12 +119,13 @@ class MultiHeadAttention:
         )
 
     def _attend_across(self, x: Array, context: Array, mask: Array | None) -> Array:
-        check_shape("context", context.shape, len(x), "context_length", len(self.key.kernel))
-        q, k, v = self._project(x, context.astype(ops.float_dtype(x)))
+        check_shape("context", context.shape, len(x), "context_length", input_width(self.key))
+        context = context.astype(ops.float_dtype(x))
         if mask is None:
-            return ops.attention(q, k, v)
-        # The kernel's masks describe one sequence. Here one more feature sinks the scores of the hidden keys instead.
+            return ops.attention(*self._project(x, context))
         check_shape("context_mask", mask.shape, *context.shape[:2])
+        q, k, v = self._project(x, jnp.where(mask[..., None], context, 0))
+        # The kernel's masks describe one sequence. Here one more feature sinks the scores of the hidden keys instead.
         visible, large, width = mask[:, :, None, None], 2.0**15, q.shape[-1]
         one_more = [(0, 0), (0, 0), (0, 0), (0, 8)]  # The GPU kernels take widths in steps of eight.
         hidden_key = jnp.zeros((1, 1, 1, width + 8), k.dtype).at[..., -1].set(-large)
@@ -139,10 +140,11 @@ class MultiHeadAttention:
         return self._in_heads(self.query(x), *project(context, self.key, self.value))
 
     def _in_heads(self, *parts: Array) -> tuple[Array, Array, Array]:
-        width = self.query.kernel.shape[1] // self.num_heads
+        width = parts[0].shape[2] // self.num_heads
         q, k, v = (part.reshape(*part.shape[:2], part.shape[2] // width, width) for part in parts)
-        if self.query_norm and self.key_norm:  # Fused with RoPE's, the norms' gradients take XLA four times as long.
-            q, k = jax.lax.optimization_barrier((self.query_norm(q), self.key_norm(k)))
+        if self.query_norm or self.key_norm:  # Fused with RoPE's, the norms' gradients take XLA four times as long.
+            normed = [norm(part) if norm else part for norm, part in ((self.query_norm, q), (self.key_norm, k))]
+            q, k = jax.lax.optimization_barrier(normed)
         return q, k, v
 
 
@@ -168,6 +170,8 @@ class CausalSelfAttention(MultiHeadAttention):
         self, x: Float[Array, "batch length d_model"], positions: Int[Array, "batch length"], capacity: int
     ) -> tuple[Float[Array, "batch length d_model"], AttentionCache]:
         """The output, and a cache whose first slots hold `x`. A negative position marks padding."""
+        if capacity < x.shape[1]:
+            raise ValueError(f"capacity is {capacity}, but must be at least the length, {x.shape[1]}.")
         q, k, v = self._rotate(*self._project(x, x), positions)
         heads = self._attend_within(q, k, v, jnp.where(positions < 0, -1, 0))
         spare = [(0, 0), (0, capacity - x.shape[1]), (0, 0)]

@@ -13,7 +13,8 @@ from nnjax.layers.decoding import fused_step, join_projections
 from nnjax.layers.feed_forward import Activation, FeedForward
 from nnjax.layers.initializers import init_keys
 from nnjax.layers.norms import Norm, NormName, Statistics, init_norm, initial_statistics, normalize
-from nnjax.layers.pytree import layer, split_key, static, stock
+from nnjax.layers.pytree import check_decodes, layer, split_key, static, stock
+from pallas_kernels.attention.api import narrow_ids
 
 BlockStatistics = tuple[Statistics | None, Statistics | None]
 
@@ -68,7 +69,7 @@ class Block:
 
     def __call__(self, x: Float[Array, "batch length d_model"], **options: Any) -> Float[Array, "batch length d_model"]:
         """The output of `forward`, without the statistics."""
-        return self.forward(x, **options)[0]
+        return self.forward(x, segment_ids=narrow_ids(options.pop("segment_ids", None)), **options)[0]
 
     def initial_statistics(self) -> BlockStatistics:
         return initial_statistics(self.attention_norm), initial_statistics(self.feed_forward_norm)
@@ -126,6 +127,7 @@ class GPTBlock(Block):
     @partial(jax.jit, static_argnames="capacity")
     def prefill(self, x: Array, positions: Array, capacity: int) -> tuple[Array, AttentionCache]:
         """The block around `CausalSelfAttention.prefill`."""
+        check_decodes(self.attention)
         attended, cache = self.attention.prefill(self.attention_norm(x), positions, capacity)
         return self._feed_forward(x + attended), cache._replace(projection=join_projections(self))
 

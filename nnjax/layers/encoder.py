@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from nnjax import ops
 from nnjax.checks import check_shape, check_sizes
-from nnjax.layers.block import BlockStatistics, TransformerEncoderLayer
+from nnjax.layers.block import Block, BlockStatistics, TransformerEncoderLayer
 from nnjax.layers.embeddings import Embedding, PositionalEncoding
 from nnjax.layers.initializers import init_keys
 from nnjax.layers.norms import Norm, NormName, Statistics, init_norm, initial_statistics, masked_mean, normalize
@@ -88,6 +89,7 @@ class TransformerEncoder:
         check_shape("TransformerEncoder's input", x.shape, "batch", "length", self.position_embedding.d_model)
         if mask is not None:
             check_shape("mask", mask.shape, *x.shape[:2])
+            x = jnp.where(mask[..., None], x, 0)
         if self.class_embedding is not None:
             token = self.class_embedding.embedding[None].astype(ops.float_dtype(x))
             x = jnp.concatenate([token + jnp.zeros_like(x[:, :1]), x], axis=1)
@@ -95,10 +97,12 @@ class TransformerEncoder:
         segment_ids = None if mask is None else jnp.where(mask, 0, -1)
         x = self.position_embedding(x, None if mask is None else jnp.maximum(mask.cumsum(1) - 1, 0))
 
-        before, final = statistics or ([(None, None)] * len(self.blocks), None)
+        before, final = (
+            statistics if statistics and jax.tree.leaves(statistics) else ([(None, None)] * len(self.blocks), None)
+        )
         after = []
         for block, own, block_key in zip(self.blocks, before, split_key(key, len(self.blocks)), strict=True):
-            x, own = block.forward(x, own, key=block_key, segment_ids=segment_ids)
+            x, own = _apply(block, x, own, key=block_key, segment_ids=segment_ids)
             after.append(own)
         if self.final_norm is not None:
             _, x, final = normalize(self.final_norm, x, final, training=key is not None, segment_ids=segment_ids)
@@ -106,3 +110,14 @@ class TransformerEncoder:
         if self.class_embedding is not None:
             return x[:, 0], EncoderStatistics(after, final)
         return (x.mean(1) if mask is None else masked_mean(x, mask, 1)), EncoderStatistics(after, final)
+
+
+def _apply(block: Block, x: Array, statistics: BlockStatistics, **options: Any) -> tuple[Array, BlockStatistics]:
+    if type(block).__call__ is Block.__call__:
+        return block.forward(x, statistics, **options)
+    if jax.tree.leaves(statistics):
+        raise ValueError(
+            f"{type(block).__name__} has its own __call__, which cannot return BatchNorm's statistics. "
+            "Override forward instead."
+        )
+    return block(x, **options), statistics

@@ -41,6 +41,11 @@ class Linear:
         return self.kernel, self.bias
 
 
+def input_width(layer: Linear) -> int | str:
+    """For `check_shape`. A class of the user's own may have no kernel."""
+    return len(layer.kernel) if stock(layer) else "width"
+
+
 def project(x: Array, *layers: Linear, residual: Array | None = None) -> list[Array]:
     """Each of `layers` applied to `x`, which is read once."""
     if stock(*layers):

@@ -91,6 +91,8 @@ class BatchNorm:
         centre, drift = _constant_and_rest(mean.astype(wide.dtype))
         gain = jax.lax.rsqrt(variance.astype(wide.dtype) + self.eps) * self.scale
         centre, gain, offset = (ops.per_feature(vector, wide) for vector in (centre, gain, self.bias - drift * gain))
+        if mask is not None:  # A NaN in another row would reach every gradient.
+            wide = jnp.where(mask[..., None] | jnp.isfinite(wide), wide, 0)
         return ((wide - centre) * gain + offset).astype(ops.float_dtype(x))
 
     def update(

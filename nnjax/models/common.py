@@ -96,6 +96,11 @@ class ClassifierConfig(BaseConfig):
         return image_shape(self.image_size, self.channels)
 
 
+def weights_dtype(tree: Any) -> jnp.dtype:
+    """That of the first floating-point array, whatever classes the layers have."""
+    return next(leaf.dtype for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.floating))
+
+
 def named_variables(model: nnx.Module) -> dict[str, nnx.Variable]:
     """Every array of the model, by a name such as "blocks.0.attention.query.kernel"."""
     return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)}

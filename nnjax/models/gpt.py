@@ -14,9 +14,10 @@ from nnjax.layers.attention import AttentionCache, check_rope, check_window
 from nnjax.layers.block import check_causal_norm
 from nnjax.layers.initializers import init_keys
 from nnjax.layers.norms import init_norm, normalize
-from nnjax.layers.pytree import split_key
+from nnjax.layers.pytree import check_decodes, split_key
 from nnjax.models.common import TransformerConfig, parameters
 from nnjax.printing import printed_as_tree
+from pallas_kernels.attention.api import narrow_ids
 
 Positions = Literal["learned", "sinusoidal", "rope", "alibi"]
 
@@ -106,7 +107,7 @@ class GPT(nnx.Module):
         A `key` makes it a training call, with dropout. A token sees only earlier ones with its own segment id, and a
         negative id marks padding. Unless `positions` are given, they count from 0 in each segment.
         """
-        model, tokens = nnx.as_pure(self), jnp.asarray(tokens)
+        model, tokens, segment_ids = nnx.as_pure(self), jnp.asarray(tokens), narrow_ids(segment_ids)
         check_shape("tokens", tokens.shape, "batch", "length")
         if segment_ids is not None:
             check_shape("segment_ids", segment_ids.shape, *tokens.shape)
@@ -116,7 +117,8 @@ class GPT(nnx.Module):
             positions = jnp.where(segment_ids < 0, 0, ops.per_token(positions, *tokens.shape))
 
         x = model._embed(tokens, positions)
-        input_key, *block_keys = split_key(key if self.config.dropout else None, len(model.blocks) + 1)
+        random = any(getattr(part, "dropout", True) for part in (self.config, *model.blocks))
+        input_key, *block_keys = split_key(key if random else None, len(model.blocks) + 1)
         x = ops.dropout(x, self.config.dropout, input_key)
         for block, block_key in zip(model.blocks, block_keys, strict=True):
             x = block(x, key=block_key, segment_ids=segment_ids, positions=positions)
@@ -133,6 +135,8 @@ class GPT(nnx.Module):
     ) -> tuple[Float[Array, "batch vocab_size"], Cache]:
         """The logits that follow each `tokens[row, first[row]:end]`, and a cache of `capacity` slots for `decode`."""
         model, slots = nnx.as_pure(self), jnp.arange(tokens.shape[1])[None]
+        for part in self, *model.blocks:
+            check_decodes(part)
         positions = jnp.where(slots < end, slots - first[:, None], -1)
         x, caches = model._embed(jnp.where(positions < 0, 0, tokens), jnp.maximum(positions, 0)), []
         for block in model.blocks:

@@ -12,7 +12,7 @@ from nnjax import layers, ops
 from nnjax.checks import check_choice, check_shape, check_sizes
 from nnjax.layers.feed_forward import ACTIVATIONS
 from nnjax.layers.pytree import split_key
-from nnjax.models.common import ClassifierConfig, parameters
+from nnjax.models.common import ClassifierConfig, parameters, weights_dtype
 from nnjax.printing import printed_as_tree
 
 
@@ -49,7 +49,7 @@ class MLP(nnx.Module):
         """The logits of each class. A `key` makes it a training call, with dropout."""
         model, config = nnx.as_pure(self), self.config
         check_shape("The batch of images", images.shape, "batch", *config.image_shape)
-        x = images.reshape(len(images), config.widths[0]).astype(config.compute_dtype(model.head.kernel.dtype))
+        x = images.reshape(len(images), config.widths[0]).astype(config.compute_dtype(weights_dtype(model)))
         for linear, dropout_key in zip(model.hidden, split_key(key, len(model.hidden)), strict=True):
             x = ops.dropout(ACTIVATIONS[config.activation](linear(x)), config.dropout, dropout_key)
         return model.head(x)

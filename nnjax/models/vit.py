@@ -11,7 +11,7 @@ from nnjax import layers
 from nnjax.checks import check_choice
 from nnjax.layers.embeddings import count_patches
 from nnjax.layers.initializers import init_keys
-from nnjax.models.common import ClassifierConfig, TransformerConfig, parameters
+from nnjax.models.common import ClassifierConfig, TransformerConfig, parameters, weights_dtype
 from nnjax.printing import printed_as_tree
 
 Positions = Literal["sinusoidal", "learned"]
@@ -78,8 +78,8 @@ class ViT(nnx.Module):
         model's `nnx.BatchStat` variables.
         """
         model = nnx.as_pure(self)
-        patches = model.patch_embedding(images.astype(self.config.compute_dtype(model.head.kernel.dtype)))
+        patches = model.patch_embedding(images.astype(self.config.compute_dtype(weights_dtype(model.patch_embedding))))
         pooled, statistics = model.encoder.forward(patches, model.statistics, key=key)
-        if key is not None:
+        if key is not None and jax.tree.leaves(statistics):
             jax.tree.map(lambda value, variable: variable.set_value(value), statistics, self.statistics)
         return pooled

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from nnjax.data.batches import IGNORED
+from nnjax.layers.pytree import stock
 from nnjax.losses import Total, cross_entropy_total, linear_cross_entropy_total
 from nnjax.models.gpt import GPT
 
@@ -24,9 +25,10 @@ def next_token(label_smoothing: float = 0.0) -> Objective:
         tokens, targets, *packing = batch
         options = {"key": key} | ({"segment_ids": packing[0]} if packing else {})
         smoothing = 0.0 if key is None else label_smoothing
-        if type(model).__call__ is not GPT.__call__:  # A model of the caller's own may do anything to its logits.
+        # A model or a head of the caller's own may do anything to its logits.
+        if type(model).__call__ is not GPT.__call__ or not stock(head := model.output_layer()):
             return {"loss": cross_entropy_total(model(tokens, **options), targets, IGNORED, smoothing)}
-        hidden, head = model.hidden_states(tokens, **options), model.output_layer()
+        hidden = model.hidden_states(tokens, **options)
         return {
             "loss": linear_cross_entropy_total(
                 hidden, head.kernel, targets, IGNORED, smoothing, bias=head.bias, fp8=model.config.fp8

@@ -1,9 +1,11 @@
 """A model in training: its state on the devices, and its way to and from a checkpoint."""
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 from flax import nnx
 
@@ -15,7 +17,7 @@ from nnjax.training.step import Outcome, State, Weights, has_finite_norm, make_e
 
 
 class Trainer:
-    """Call `start` or `restore` first. Steps use up the model's own arrays, and `update_model` gives it new ones."""
+    """Call `start` or `restore` first. Steps use up the model's arrays, and `update_model` gives it new ones."""
 
     def __init__(
         self,
@@ -27,13 +29,16 @@ class Trainer:
         seed: int,
         accumulate: int,
     ) -> None:
+        _check_boxed(model)
         self._model, self._layout, self._init = model, layout, jax.jit(optimizer.init)
         graph = nnx.graphdef(model)
         self._train_step = make_train_step(graph, optimizer, objective, layout, seed=seed, accumulate=accumulate)
         self._eval_step = make_eval_step(graph, objective, layout)
 
     def start(self) -> None:
-        weights = self._layout.place(split(self._model)[1])
+        # Copies, since a clone or another block may share the arrays. Placing alone may share them too.
+        weights = jax.device_put(self._layout.place(split(self._model)[1]), may_alias=False)
+        nnx.update(self._model, *weights)  # which frees the originals
         self._state = State(weights, self._layout.compute(self._init, weights.params))
 
     def restore(self, checkpoints: Checkpoints, step: int) -> None:
@@ -62,6 +67,18 @@ class Trainer:
 
     def _arrays(self) -> dict[Any, Any]:
         return nnx.to_pure_dict(nnx.state(self._model))
+
+
+def _check_boxed(model: nnx.Module) -> None:
+    """A layer is frozen, so it can take new values only through NNX's variables."""
+    for path, node in nnx.iter_graph(model):
+        if dataclasses.is_dataclass(node) and not (isinstance(node, nnx.Pytree) or jax.tree_util.all_leaves([node])):
+            for name, value in vars(node).items():
+                if isinstance(value, jax.Array | np.ndarray):
+                    raise ValueError(
+                        f"{'.'.join(map(str, (*path, name)))} is a plain array, which cannot be trained. Use "
+                        "jax.tree.map(nnx.Param, layer), or nnx.Variable to keep that layer fixed."
+                    )
 
 
 def evaluate(model: nnx.Module, objective: Objective, batches: Iterable[Any]) -> Metrics:

@@ -179,3 +179,30 @@ def test_batch_norms_second_derivatives_are_those_of_its_formula(mask):
         return jit(jax.hessian(lambda x: jnp.sum(function(x) ** 3)))(X)
 
     assert_close(curvature(lambda x: norm(x, mask=mask)[rows]), curvature(formula), 1e-4)
+
+
+def test_a_layer_is_a_function_that_jit_takes():
+    first, second = (layers.Linear.init(key, 8, 4) for key in jax.random.split(KEY))
+    for linear in first, second:
+        assert_close(jit(jax.checkpoint(linear))(X), X @ np.asarray(linear.kernel))
+    assert dataclasses.asdict(first).keys() == {"kernel", "bias", "fp8"}
+
+
+@pytest.mark.parametrize(
+    ("make", "call"),
+    [
+        (lambda: layers.BatchNorm.init(8), lambda norm, x: norm(x, mask=VALID)[VALID]),
+        (lambda: layers.TransformerEncoder.init(KEY, 8, 2, 12, 1), lambda encoder, x: encoder(x, mask=VALID)),
+        (lambda: layers.MultiHeadAttention.init(KEY, 8, 2), lambda attention, x: attention(X, x, context_mask=VALID)),
+    ],
+)
+def test_what_a_mask_hides_reaches_no_gradient(make, call):
+    passes, layer = jit(jax.value_and_grad(lambda *both: jnp.sum(call(*both) ** 3), (0, 1))), randomized(make)
+    for junk in np.nan, np.inf, np.finfo(np.float32).min:
+        jax.tree.map(assert_close, passes(layer, np.where(VALID[..., None], X, junk)), passes(layer, X))
+
+
+def test_the_queries_may_have_a_norm_without_the_keys():
+    attention = dataclasses.replace(layers.MultiHeadAttention.init(KEY, 8, 2, qk_norm=True), key_norm=None)
+    larger = dataclasses.replace(attention, query=jax.tree.map(lambda array: 5 * array, attention.query))
+    assert_close(jit(larger)(X), jit(attention)(X), 1e-4)

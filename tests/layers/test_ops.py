@@ -86,8 +86,10 @@ def test_alibi_slopes_for_twelve_heads():
 
 
 def test_positions_restart_in_each_document():
-    ids = np.array([[-1, -1, 4, 4, 4, 2, 2], [3, 3, 3, 3, 0, 3, 3]])
-    np.testing.assert_array_equal(jit(ops.document_positions)(ids), [[0, 1, 0, 1, 2, 0, 1], [0, 1, 2, 3, 0, 0, 1]])
+    ids = np.array([[-1, -1, 4, 4, 4, 2, 2], [3, 3, 3, 3, 0, 3, 3], [5, -1, 5, -2, -1, 6, 6]])
+    expected = [[0, 0, 0, 1, 2, 0, 1], [0, 1, 2, 3, 0, 0, 1], [0, 0, 1, 0, 0, 0, 1]]
+    np.testing.assert_array_equal(jit(ops.document_positions)(ids), expected)
+    np.testing.assert_array_equal(ops.document_positions(ids << 32), expected)
 
 
 def test_dropout_masks_are_unbiased_and_independent():

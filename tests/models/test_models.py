@@ -80,6 +80,13 @@ def test_packed_and_padded_documents_equal_separate_ones(name):
         assert_close(logits[document], oracles.gpt(nnx.as_pure(model), TOKENS[document]))
 
 
+def test_padding_inside_a_document_and_ids_of_64_bits():
+    model, ids = random_model(gpt_config(num_layers=1)), np.array([[7, 7, 7, -1, 7, 7, 9, 9]]) << 32
+    logits = np.asarray(model(TOKENS[:1], segment_ids=ids))
+    for document in [0, 1, 2, 4, 5], [6, 7]:
+        assert_close(logits[:, document], oracles.gpt(nnx.as_pure(model), TOKENS[:1, document]))
+
+
 def test_explicit_positions_and_tokens_out_of_range():
     model, positions = random_model(gpt_config()), np.arange(8)[::-1]
     logits = call(model, TOKENS, positions=positions)
