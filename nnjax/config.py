@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import pydantic
 import yaml
@@ -148,7 +148,10 @@ def load_recipe(source: str, overrides: Sequence[str] = ()) -> Recipe:
 
         if sections.get("data", {}).get("tokenizer") is not None:
             raise ValueError("model.pretrained brings its own tokenizer. Leave out data.tokenizer.")
-        config, preprocessor = describe(str(pretrained))
+        try:
+            config, preprocessor = describe(str(pretrained))
+        except OSError as error:
+            raise type(error)(f"model.pretrained cannot be opened: {error}") from None
         inherited = {key: value for key, value in dataclasses.asdict(config).items() if key != "num_classes"}
         model, base = {"kind": config.kind, **inherited, **model}, Base(str(pretrained), preprocessor)
     model = {"kind": "gpt", **model}
@@ -183,7 +186,9 @@ def _parse_override(override: str) -> tuple[tuple[str, str], Any]:
     if not equals or not name:
         raise ValueError(f"{override!r} is no override. Write section.key=value, as in train.steps=100.")
     # Other values stay text until their setting's type is known, so that a path such as 2024 is no number.
-    return (section, name), _parse(value, key) if value == "null" or value.startswith("[") else value
+    return (section, name), _parse(value, key) if value == "null" or (
+        value.startswith("[") and value.endswith("]")
+    ) else value
 
 
 def _locate(source: str) -> Path:
@@ -225,6 +230,9 @@ def _read_sections(path: Path) -> dict[str, dict[str, Any]]:
 
 def _validate(section: str, config_type: type[T], settings: dict[str, Any]) -> T:
     rules = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+    for field in dataclasses.fields(config_type):  # type: ignore[arg-type]
+        if isinstance(settings.get(field.name), bool) and bool not in (field.type, *get_args(field.type)):
+            raise ValueError(f"{section}.{field.name} reads as {settings[field.name]}, but it is no switch.")
     try:
         return pydantic.TypeAdapter(list[config_type], config=rules).validate_python([settings])[0]  # type: ignore[valid-type]
     except pydantic.ValidationError as error:

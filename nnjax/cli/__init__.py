@@ -31,6 +31,8 @@ Best = Annotated[bool, typer.Option("--best", help="Take a run's best checkpoint
 def _errors_as_messages() -> Iterator[None]:
     try:
         yield
+    except BrokenPipeError:  # The reader has had enough, and typer ends quietly.
+        raise
     except (ValueError, OSError, FloatingPointError, MemoryError) as error:
         typer.echo(printable(f"Error: {error}"), err=True)
         raise typer.Exit(1) from None

@@ -6,7 +6,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -22,10 +22,17 @@ def printable(text: str) -> str:
     return _CONTROL_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Fall silent, but go on. Ctrl-C also ends a `tee`, and the run must still be saved."""
+        with suppress(SystemExit):
+            super().on_broken_pipe()
+
+
 def console() -> Console:
     """Of several hosts, only the first prints."""
     quiet = bool(os.environ.get("JAX_COORDINATOR_ADDRESS")) and os.environ.get("JAX_PROCESS_ID", "0") != "0"
-    return Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
+    return _Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
 
 
 @contextmanager
@@ -34,7 +41,8 @@ def plain_messages() -> Iterator[None]:
 
     class Printer(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            print(printable(record.getMessage()), file=sys.stderr)
+            with suppress(BrokenPipeError):
+                print(printable(record.getMessage()), file=sys.stderr)
 
     ours, orbax, printer = logging.getLogger("nnjax"), logging.getLogger("absl"), Printer()
     before = ours.propagate, orbax.disabled

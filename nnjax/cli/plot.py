@@ -9,6 +9,7 @@ from nnjax.metrics import METRICS_FILE, read_metrics
 
 
 def plot_runs(runs: list[Path], out: Path, x: str) -> None:
+    out = out if out.suffix else out.with_suffix(".png")
     draw_curves(runs, x).savefig(out, dpi=150)
     console().print(printable(f"Wrote {out}"))
 

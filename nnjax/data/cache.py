@@ -1,6 +1,7 @@
 """The folder for what nnjax can make again: downloads, tokens and compiled programs."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -9,5 +10,8 @@ def cache_location() -> Path:
 
 
 def cache_folder() -> Path:
-    cache_location().mkdir(parents=True, exist_ok=True)
-    return cache_location()
+    with suppress(PermissionError):
+        (folder := cache_location()).mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(f"The cache {folder} cannot be written. Point XDG_CACHE_HOME at another folder.")
+    return folder

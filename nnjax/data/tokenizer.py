@@ -163,6 +163,19 @@ class SubwordTokenizer:
     def decode(self, tokens: ArrayLike) -> str:
         return self.backend.decode(_checked(tokens, self).tolist())
 
+    def dropped(self, characters: Iterable[str]) -> list[str]:
+        """Those that leave no trace in the ids, unless normalising or splitting into words is meant to remove them."""
+        backend = self.backend
+
+        def is_dropped(character: str) -> bool:
+            meant = backend.normalizer.normalize_str(character) if backend.normalizer else character
+            text = backend.decode(backend.encode(character, add_special_tokens=False).ids, skip_special_tokens=False)
+            if backend.pre_tokenizer or backend.normalizer:
+                meant, text = meant.strip(), text.strip()
+            return bool(meant) and not text
+
+        return sorted(filter(is_dropped, characters))
+
     def to_dict(self) -> dict[str, Any]:
         options = {
             name: getattr(self, name) for name in ("end_token", "chat_template", "special_tokens", "stop_tokens")

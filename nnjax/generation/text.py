@@ -13,6 +13,7 @@ Conversation = Sequence[Mapping[str, Any]]
 """Messages such as {"role": "user", "content": "Hello"}."""
 
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
+_CHARACTER = 4  # tokens at most
 _CONTEXT = 16  # tokens of a prompt, which are enough to decode what follows it
 
 
@@ -67,12 +68,20 @@ def decode_pieces(tokenizer: Tokenizer, prompt: list[int], pieces: Iterable[list
 
     Each is decoded behind the one before, because some tokenizers drop the space that begins a text.
     """
-    before, held, text = prompt[-_CONTEXT:], [], ""
+    contexts = (prompt[-_CONTEXT - more :] for more in range(_CHARACTER))
+    before, held = next((each for each in contexts if not tokenizer.decode(each).startswith(_BROKEN)), []), []
+
+    def added(tokens: list[int]) -> str:
+        old, both = tokenizer.decode(before), tokenizer.decode(before + tokens)
+        # Where bytes stand in for characters, one that is amiss spoils all of its neighbours.
+        return both[len(old) :] if _BROKEN not in both[: len(old)] else tokenizer.decode(tokens)
+
     for piece in pieces:
         held += piece
-        text = tokenizer.decode(before + held)[len(tokenizer.decode(before)) :]
-        if text and not text.endswith(_BROKEN):
-            yield text
-            before, held, text = held, [], ""
-    if text:
+        for whole in range(len(held), max(len(held) - _CHARACTER, 0), -1):
+            if (text := added(held[:whole])) and not text.endswith(_BROKEN):
+                yield text
+                before, held = held[:whole], held[whole:]
+                break
+    if held and (text := added(held)):
         yield text

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,6 +36,8 @@ def export(
     settings, equivalent = _equivalent(model.config)
     if settings["model_type"] == "qwen2" and isinstance(preprocessor, Tokenizer) and not is_qwens(preprocessor):
         # transformers would split text as Qwen2 does, whatever the files say. A Llama with more biases is the same.
+        if settings["use_sliding_window"]:
+            raise ValueError("transformers has qkv_bias with a window only in Qwen2, which needs Qwen2's tokenizer.")
         settings, equivalent = _equivalent(dataclasses.replace(model.config, bias=True))
     arrays = _arrays(model, equivalent, settings["model_type"])
     settings["dtype"] = next(iter(arrays.values())).dtype.name
@@ -62,6 +65,7 @@ def export(
         save_file(
             {name: tensor.join(arrays) for name, tensor in table.items()}, draft / "model.safetensors", {"format": "pt"}
         )
+        shutil.copymode(draft / "config.json", draft / "model.safetensors")  # It is written for its owner alone.
         draft.rename(folder)
 
 

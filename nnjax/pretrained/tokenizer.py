@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, normalizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from nnjax.data.tokenizer import END_OF_TEXT, CharTokenizer, SubwordTokenizer, Tokenizer
 from nnjax.pretrained.files import Files
@@ -51,12 +51,19 @@ def write_tokenizer(tokenizer: Tokenizer) -> dict[str, Any]:
 
 def _as_subwords(tokenizer: Tokenizer) -> SubwordTokenizer:
     """Characters or bytes, as a BPE without merges."""
-    characters = isinstance(tokenizer, CharTokenizer)
-    tokens = tokenizer.characters if isinstance(tokenizer, CharTokenizer) else [f"<0x{b:02X}>" for b in range(256)]
-    backend = Backend(
-        models.BPE({token: index for index, token in enumerate(tokens)}, [], byte_fallback=not characters)
-    )
-    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    tokens = tokenizer.characters if isinstance(tokenizer, CharTokenizer) else _byte_letters()
+    backend = Backend(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    if isinstance(tokenizer, CharTokenizer):
+        backend.decoder = decoders.Fuse()
+    else:
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        backend.decoder = decoders.ByteLevel()
     if tokenizer.end_token is not None:
         backend.add_special_tokens([END_OF_TEXT])
     return SubwordTokenizer(backend, tokenizer.end_token)
+
+
+def _byte_letters() -> str:
+    """A byte-level BPE spells each printable byte as itself, and the others in order from U+0100."""
+    letters, others = set(pre_tokenizers.ByteLevel.alphabet()), map(chr, range(256, 512))
+    return "".join(chr(byte) if chr(byte) in letters else next(others) for byte in range(256))

@@ -202,3 +202,15 @@ def test_packed_rows_keep_documents_and_splits_apart(lengths, seq_len, cut):
     halves = [batch for share in (slice(0, 2), slice(2, 4)) for batch in data.validation_batches(4, share)]
     scored = sorted(target for batch in halves for target in batch.targets.ravel() if target != IGNORED)
     assert scored == [at for at in range(cut + 1, sum(lengths)) if document_of[at] == document_of[at - 1]]
+
+
+def test_a_run_among_its_data_is_no_part_of_it():
+    for name in "a.txt", "runs/one/run.json", "runs/one/config.yaml", "runs/one/metrics.jsonl", "runs/b.txt":
+        write(name, "{}")
+    assert find_files(".") == [Path("a.txt"), Path("runs/b.txt")]
+
+
+def test_characters_that_a_tokenizer_means_to_remove_do_not_count_as_dropped():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"e": 0}, []))
+    backend.normalizer = tokenizers.normalizers.BertNormalizer()
+    assert SubwordTokenizer(backend).dropped("eÉ \t\u0301\x01x") == ["x"]

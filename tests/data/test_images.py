@@ -255,3 +255,22 @@ def test_augmenting_equals_padding_cropping_and_mirroring():
         augment(images, chosen, moves, mirrored), chosen, moves + 3, mirrored, strict=True
     ):
         np.testing.assert_array_equal(image[:, ::-1] if mirror else image, padded[index, y : y + 4, x : x + 6])
+
+
+@pytest.mark.parametrize("names", [("training_set", "test_set"), ("seg_train", "seg_test"), ("TrainSet", "val2017")])
+def test_splits_with_longer_names_are_no_classes(tmp_path, names):
+    write_classes(tmp_path / names[0], IMAGES[::2], LABELS[::2])
+    write_classes(tmp_path / names[1], IMAGES[1::2], LABELS[1::2])
+    assert_holds(data := load(tmp_path))
+    assert sorted(map(np.ndarray.tobytes, data.validation.inputs)) == sorted(map(np.ndarray.tobytes, IMAGES[1::2]))
+
+
+def test_classes_may_have_a_splits_word_in_their_names(tmp_path):
+    write_classes(tmp_path, labels=(labels := ["train_station", "test_tube"] * 3))
+    assert_holds(load(tmp_path), labels=labels)
+
+
+def test_the_label_is_the_column_that_is_not_headed_like_the_pixels(tmp_path):
+    rows = [[*(f"pixel{index}" for index in range(36)), "class_id"], *np.c_[IMAGES.reshape(6, -1), LABELS].tolist()]
+    (tmp_path / "a.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
+    assert_holds(load(tmp_path / "a.csv"))

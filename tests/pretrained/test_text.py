@@ -1,6 +1,7 @@
 """Prompts, conversations and streamed text."""
 
 import dataclasses
+import random
 import sys
 
 import pytest
@@ -12,6 +13,8 @@ from nnjax.cli import app
 from nnjax.data.tokenizer import ByteTokenizer, SubwordTokenizer
 from nnjax.generation import sandbox
 from nnjax.generation.text import decode_pieces, render_chat
+from nnjax.inference import Loaded
+from tests.helpers import gpt_config, random_model
 from tests.pretrained.examples import example
 
 TEMPLATE = """\
@@ -109,3 +112,31 @@ def test_a_stream_splits_no_character_and_loses_no_space():
     backend = Tokenizer(models.WordLevel({"▁to": 0, "▁be": 1}))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     assert list(decode_pieces(SubwordTokenizer(backend), [0], [[1], [], [0, 1]])) == [" be", " to be"]
+
+
+def test_text_stays_whole_where_bytes_stand_in_for_characters():
+    vocabulary = [*(f"<0x{byte:02X}>" for byte in range(256)), *"ab "]
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, [], byte_fallback=True))
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer, draw = SubwordTokenizer(backend), random.Random(0)
+    for _ in range(200):
+        prompt, text = ("".join(draw.choices("aéé文文😀😀", k=draw.randint(1, 12))) for _ in range(2))
+        tokens, size = [*tokenizer.encode(text).tolist(), 0xE6], draw.choice([1, 2, 5, 100])
+        pieces = (tokens[start : start + size] for start in range(0, len(tokens), size))
+        decoded = "".join(decode_pieces(tokenizer, tokenizer.encode(prompt).tolist(), pieces))
+        assert decoded == text + "\N{REPLACEMENT CHARACTER}"
+
+
+def test_an_exported_model_of_bytes_keeps_its_tokens(tmp_path):
+    Loaded(random_model(gpt_config(vocab_size=257, tied_head=True)), ByteTokenizer()).export(tmp_path / "model")
+    tokenizer, text = nnjax.load(tmp_path / "model").tokenizer, "".join(map(chr, range(0x800))) + " 文😀"
+    assert tokenizer.encode(text).tolist() == list(text.encode())
+    assert tokenizer.decode(list(text.encode()[:-1])) == text[:-1] + "\N{REPLACEMENT CHARACTER}"
+    assert len({path.stat().st_mode for path in (tmp_path / "model").iterdir()}) == 1
+
+
+@pytest.mark.parametrize("unknown", ["?", "\t"])
+def test_text_loses_no_character_that_an_exported_model_lacks(loaded, tmp_path, unknown):
+    (tmp_path / "a.txt").write_text(f"abc{unknown} abc")
+    with pytest.raises(ValueError, match="no token for"):
+        nnjax.evaluate(loaded, tmp_path / "a.txt")

@@ -36,6 +36,13 @@ def test_overrides_take_their_settings_type():
     assert recipe.model_config(2).widths == (30, 3, 4, 2)
 
 
+def test_a_path_may_begin_with_a_bracket_and_yes_is_no_number(tmp_path):
+    assert load_recipe("demo", ["data.path=[2024] notes.txt"]).data.path == "[2024] notes.txt"
+    (tmp_path / "a.yaml").write_text((RECIPES / "demo.yaml").read_text().replace("steps: 1600", "steps: yes"))
+    with pytest.raises(ValueError, match=r"train\.steps reads as True"):
+        load_recipe(str(tmp_path / "a.yaml"))
+
+
 @pytest.mark.parametrize(
     ("name", "momentum", "decay"), [("sgd", None, None), ("adamw", None, 0.05), ("muon", 0.9, None)]
 )

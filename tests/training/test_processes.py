@@ -6,6 +6,8 @@ import os
 import random
 import signal
 import socket
+import subprocess
+import sys
 import time
 
 import jax
@@ -138,3 +140,12 @@ def test_two_hosts_match_one_device_and_stop_together(tmp_path, start, request, 
     for ours, theirs in zip(metrics_of(tmp_path / "two"), metrics_of(tmp_path / "one"), strict=True):
         assert ours.keys() == theirs.keys()
         assert_close([ours["loss"], ours.get("val_loss", 0)], [theirs["loss"], theirs.get("val_loss", 0)], 1e-4)
+
+
+def test_training_outlives_the_reader_of_its_output(tmp_path):
+    (tmp_path / "a.txt").write_text("one two three " * 600)
+    settings = *TINY, f"data.path={tmp_path / 'a.txt'}", "train.steps=2", f"--out={tmp_path / 'run'}"
+    command = [sys.executable, "-m", "nnjax", "train", "demo", *settings]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert (process.returncode, Run(tmp_path / "run").checkpoints.steps()) == (0, [2])

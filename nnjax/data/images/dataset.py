@@ -87,7 +87,9 @@ class ImageData:
 
     def __str__(self) -> str:
         training, validation = len(self.training.targets), len(self.validation.targets)
-        return f"{training:,} images for training and {validation:,} for validation, in {self.num_outputs} classes"
+        names = ", ".join([*map(repr, self.preprocessing.classes[:5]), *["…"][: self.num_outputs > 5]])
+        sizes = f"{training:,} images for training and {validation:,} for validation"
+        return f"{sizes}, in {self.num_outputs} classes: {names}"
 
     def training_batch(self, batch_size: int, seed: int, step: int, share: slice = WHOLE) -> Batch:
         chosen = shuffled(len(self.training.targets), batch_size, seed, step)[0][share]

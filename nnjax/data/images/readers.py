@@ -52,10 +52,22 @@ def _split_folders(path: Path) -> list[Path]:
     folders = {folder.name.lower(): folder for folder in _visible(path) if folder.is_dir()}
     training = next((folders[name] for name in _TRAINING if name in folders), None)
     if training is None:
-        return [path]
+        return _loosely_named_splits(folders) or [path]
     if folders.keys() - {*_TRAINING, *_VALIDATION} and not any(map(Path.is_dir, _visible(training))):
         return [path]  # Beside other classes and with no folders of its own, "train" is the vehicle.
     return [training, *[folders[name] for name in _VALIDATION if name in folders][:1]]
+
+
+def _loosely_named_splits(folders: dict[str, Path]) -> list[Path]:
+    """Such as training_set and test_set, if both hold folders of the same classes."""
+
+    def named(words: tuple[str, ...]) -> list[Path]:
+        patterns = (re.compile(rf"(?<![a-z]){word}(set|data)?(?![a-z])") for word in words)
+        return [folder for pattern in patterns for name, folder in folders.items() if pattern.search(name)]
+
+    splits = named(_TRAINING) + named(_VALIDATION)[:1]
+    classes = [{entry.name for entry in _visible(split) if entry.is_dir()} for split in splits]
+    return splits if len(named(_TRAINING)) == 1 and len(set(splits)) == 2 and classes[0] & classes[1] else []
 
 
 def _read_classes(path: Path) -> Labelled:

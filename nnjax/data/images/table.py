@@ -29,6 +29,7 @@ def read_table(path: Path) -> tuple[np.ndarray, np.ndarray]:
             named = [column for column, cell in enumerate(cells) if cell.strip().lower() in _LABEL_HEADINGS]
             label_column = named[0] if named else 0
             if _is_header(cells[1:]):
+                label_column = named[0] if named else _odd_one_out(cells)
                 _check_column_order(cells, path)
                 continue
         place = f"{path}, line {line},"
@@ -76,6 +77,14 @@ def _is_header(cells: list[str]) -> bool:
     """Whether the cells are names, or number the columns."""
     numbers = [cell.strip() for cell in cells if _is_number(cell)]
     return any(numbers == [str(start + index) for index in range(len(numbers))] for start in (0, 1))
+
+
+def _odd_one_out(headings: list[str]) -> int:
+    """The one column that is not headed like the pixels, or else the first."""
+    stems = [re.sub(r"\d+", "", heading.strip()) for heading in headings]
+    [(usual, _)] = Counter(stems).most_common(1)
+    others = [column for column, stem in enumerate(stems) if stem != usual]
+    return others[0] if len(others) == 1 else 0
 
 
 def _check_column_order(headings: list[str], path: Path) -> None:

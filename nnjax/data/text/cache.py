@@ -16,7 +16,7 @@ from filelock import FileLock
 from nnjax.data.cache import cache_folder
 from nnjax.data.progress import Track
 from nnjax.data.text.readers import Piece, file_format, read_ids, read_pieces
-from nnjax.data.tokenizer import Tokenizer
+from nnjax.data.tokenizer import SubwordTokenizer, Tokenizer
 
 _VERSION = 1
 _BLOCK_CHARACTERS, _BLOCK_PIECES = 2**20, 2**12
@@ -132,9 +132,14 @@ def _encode(
     """Blocks of ids, with the places in each where documents end. A document starts as a prompt would."""
     start = tokenizer.encode("")
     start, end = start[start != tokenizer.end_token], np.array([] if end_token is None else [end_token], np.int32)
-    starting = True
+    starting, known = True, set[str]()
     for block in _blocks(pieces):
-        encoded, parts = iter(tokenizer.encode_pieces([piece for piece in block if piece is not None])), []
+        texts = [piece for piece in block if piece is not None]
+        if isinstance(tokenizer, SubwordTokenizer):
+            if lost := tokenizer.dropped(new := set().union(*texts) - known):
+                raise ValueError(f"The tokenizer has no token for {lost[:10]}. Leave those characters out of the text.")
+            known |= new
+        encoded, parts = iter(tokenizer.encode_pieces(texts)), []
         for piece in block:
             ids = end if piece is None else next(encoded)
             parts.append(np.concatenate([start, ids]) if starting and len(start) else ids)

@@ -40,12 +40,13 @@ def find_files(location: str | Path) -> list[Path]:
 
 
 def _collect(paths: Iterable[Path], seen: dict[Path, Path]) -> None:
-    """Links are followed, but nothing is visited twice."""
+    """Links are followed, but nothing is visited twice. A run may lie among its own data, and is no part of it."""
     for path in paths:
         if seen.setdefault(path.resolve(), path) is not path:
             continue
         if path.is_dir():
-            _collect(sorted(child for child in path.iterdir() if not child.name.startswith(".")), seen)
+            if not ((path / "run.json").exists() and (path / "config.yaml").exists()):
+                _collect(sorted(child for child in path.iterdir() if not child.name.startswith(".")), seen)
         elif not path.is_file():
             raise ValueError(f"{path} is no regular file, so it cannot be read more than once. Save it as a file.")
 
