@@ -25,10 +25,11 @@ def next_token(label_smoothing: float = 0.0) -> Objective:
         tokens, targets, *packing = batch
         options = {"key": key} | ({"segment_ids": packing[0]} if packing else {})
         smoothing = 0.0 if key is None else label_smoothing
-        # A model or a head of the caller's own may do anything to its logits.
-        if type(model).__call__ is not GPT.__call__ or not stock(head := model.output_layer()):
+        if type(model).__call__ is not GPT.__call__:  # A model of the caller's own may do anything to its logits.
             return {"loss": cross_entropy_total(model(tokens, **options), targets, IGNORED, smoothing)}
-        hidden = model.hidden_states(tokens, **options)
+        hidden, head = model.hidden_states(tokens, **options), model.output_layer()
+        if not stock(head):  # So may a head.
+            return {"loss": cross_entropy_total(head(hidden), targets, IGNORED, smoothing)}
         return {
             "loss": linear_cross_entropy_total(
                 hidden, head.kernel, targets, IGNORED, smoothing, bias=head.bias, fp8=model.config.fp8
