@@ -53,6 +53,13 @@ def table(separator=",", pixel=str, label=str):
     )
 
 
+def with_palette():
+    """The palette runs from white to black, so that no index equals its grey."""
+    image = Image.fromarray(255 - GREY)
+    image.putpalette(np.arange(255, -1, -1).repeat(3).tolist())
+    return image
+
+
 def rotated():
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -66,7 +73,7 @@ def rotated():
         ("grey.png", Image.fromarray(GREY), {}),
         ("colour.BMP", Image.fromarray(GREY).convert("RGB"), {}),
         ("alpha.png", Image.fromarray(GREY).convert("RGBA"), {}),
-        ("palette.png", Image.fromarray(GREY).convert("RGB").quantize(256), {}),
+        ("palette.png", with_palette(), {}),
         ("cmyk.tif", Image.fromarray(GREY).convert("CMYK"), {}),
         ("deep.png", Image.fromarray(GREY.astype(np.uint16) * 257), {}),
         ("deep.pgm", Image.fromarray(GREY.astype(np.uint16) * 257), {}),
