@@ -37,7 +37,8 @@ class Trainer:
 
     def start(self) -> None:
         # Copies, since a clone or another block may share the arrays. Placing alone may share them too.
-        weights = jax.device_put(self._layout.place(split(self._model)[1]), may_alias=False)
+        weights = self._layout.place(split(self._model)[1])
+        weights = jax.device_put(weights, self._layout.shardings(weights), may_alias=False)
         nnx.update(self._model, *weights)  # which frees the originals
         self._state = State(weights, self._layout.compute(self._init, weights.params))
 
