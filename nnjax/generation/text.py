@@ -68,13 +68,14 @@ def decode_pieces(tokenizer: Tokenizer, prompt: list[int], pieces: Iterable[list
 
     Each is decoded behind the one before, because some tokenizers drop the space that begins a text.
     """
-    contexts = (prompt[-_CONTEXT - more :] for more in range(_CHARACTER))
-    before, held = next((each for each in contexts if not tokenizer.decode(each).startswith(_BROKEN)), []), []
+    contexts, held = [prompt[-_CONTEXT - more :] for more in range(_CHARACTER)], []
+    before = next((each for each in contexts if not tokenizer.decode(each).startswith(_BROKEN)), contexts[0])
 
     def added(tokens: list[int]) -> str:
         old, both = tokenizer.decode(before), tokenizer.decode(before + tokens)
         # Where bytes stand in for characters, one that is amiss spoils all of its neighbours.
-        return both[len(old) :] if _BROKEN not in both[: len(old)] else tokenizer.decode(tokens)
+        spoiled = _BROKEN in both[: len(old)] and not both.startswith(old)
+        return tokenizer.decode(tokens) if spoiled else both[len(old) :]
 
     for piece in pieces:
         held += piece

@@ -140,3 +140,10 @@ def test_text_loses_no_character_that_an_exported_model_lacks(loaded, tmp_path, 
     (tmp_path / "a.txt").write_text(f"abc{unknown} abc")
     with pytest.raises(ValueError, match="no token for"):
         nnjax.evaluate(loaded, tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize("prompt", [[0, 2], [2]])
+def test_a_replacement_character_in_the_prompt_costs_no_space(prompt):
+    backend = Tokenizer(models.WordLevel({"▁to": 0, "▁be": 1, "\N{REPLACEMENT CHARACTER}": 2}))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    assert list(decode_pieces(SubwordTokenizer(backend), prompt, [[1]])) == [" be"]
