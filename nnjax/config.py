@@ -186,9 +186,8 @@ def _parse_override(override: str) -> tuple[tuple[str, str], Any]:
     if not equals or not name:
         raise ValueError(f"{override!r} is no override. Write section.key=value, as in train.steps=100.")
     # Other values stay text until their setting's type is known, so that a path such as 2024 is no number.
-    return (section, name), _parse(value, key) if value == "null" or (
-        value.startswith("[") and value.endswith("]")
-    ) else value
+    is_yaml = value == "null" or (value.startswith("[") and value.endswith("]"))
+    return (section, name), _parse(value, key) if is_yaml else value
 
 
 def _locate(source: str) -> Path:

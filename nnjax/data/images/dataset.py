@@ -87,7 +87,7 @@ class ImageData:
 
     def __str__(self) -> str:
         training, validation = len(self.training.targets), len(self.validation.targets)
-        names = ", ".join([*map(repr, self.preprocessing.classes[:5]), *["…"][: self.num_outputs > 5]])
+        names = ", ".join(map(repr, self.preprocessing.classes[:5])) + (", …" if self.num_outputs > 5 else "")
         sizes = f"{training:,} images for training and {validation:,} for validation"
         return f"{sizes}, in {self.num_outputs} classes: {names}"
 

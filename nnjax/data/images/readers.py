@@ -65,9 +65,11 @@ def _loosely_named_splits(folders: dict[str, Path]) -> list[Path]:
         patterns = (re.compile(rf"(?<![a-z]){word}(set|data)?(?![a-z])") for word in words)
         return [folder for pattern in patterns for name, folder in folders.items() if pattern.search(name)]
 
-    splits = named(_TRAINING) + named(_VALIDATION)[:1]
-    classes = [{entry.name for entry in _visible(split) if entry.is_dir()} for split in splits]
-    return splits if len(named(_TRAINING)) == 1 and len(set(splits)) == 2 and classes[0] & classes[1] else []
+    training, validation = named(_TRAINING), named(_VALIDATION)[:1]
+    if len(training) != 1 or not validation or training == validation:
+        return []
+    first, second = ({entry.name for entry in _visible(split) if entry.is_dir()} for split in training + validation)
+    return training + validation if first & second else []
 
 
 def _read_classes(path: Path) -> Labelled:

@@ -27,9 +27,9 @@ def read_table(path: Path) -> tuple[np.ndarray, np.ndarray]:
             continue
         if label_column is None:
             named = [column for column, cell in enumerate(cells) if cell.strip().lower() in _LABEL_HEADINGS]
-            label_column = named[0] if named else 0
-            if _is_header(cells[1:]):
-                label_column = named[0] if named else _odd_one_out(cells)
+            is_header = _is_header(cells[1:])
+            label_column = named[0] if named else _odd_one_out(cells) if is_header else 0
+            if is_header:
                 _check_column_order(cells, path)
                 continue
         place = f"{path}, line {line},"
