@@ -199,8 +199,15 @@ def _locate(source: str) -> Path:
     raise FileNotFoundError(f"{source!r} is neither a file nor a recipe. The recipes are {', '.join(shipped)}.")
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would drop the first."""
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where PyYAML would drop the first, and leaves numbers and dates to a setting's type.
+
+    PyYAML would read 010 as 8, 1:30 as 90, and a folder called 2024 as no path.
+    """
+
+    yaml_constructors = yaml.SafeLoader.yaml_constructors | {
+        f"tag:yaml.org,2002:{kind}": yaml.SafeLoader.construct_yaml_str for kind in ("int", "float", "timestamp")
+    }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         names = [key.value for key, _ in node.value]
@@ -212,7 +219,7 @@ class _UniqueKeyLoader(yaml.SafeLoader):
 
 def _parse(text: str, source: object) -> Any:
     try:
-        return yaml.load(text, _UniqueKeyLoader)
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise ValueError(f"{source} is not valid YAML at line {line}: {error.problem}.") from None

@@ -4,7 +4,8 @@ import dataclasses
 import json
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -55,10 +56,7 @@ def export(
     elif preprocessor is not None:
         contents |= write_tokenizer(preprocessor)
 
-    folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as scratch:
-        (draft := Path(scratch, "model")).mkdir()
+    with _draft_of(folder.resolve()) as draft:
         for name, content in contents.items():
             (draft / name).write_text(json.dumps(content, indent=2), encoding="utf-8")
         table = tensors(equivalent, {name: array.shape for name, array in arrays.items()})
@@ -66,7 +64,21 @@ def export(
             {name: tensor.join(arrays) for name, tensor in table.items()}, draft / "model.safetensors", {"format": "pt"}
         )
         shutil.copymode(draft / "config.json", draft / "model.safetensors")  # It is written for its owner alone.
-        draft.rename(folder)
+
+
+@contextmanager
+def _draft_of(folder: Path) -> Iterator[Path]:
+    """Where to write. An empty `folder` is filled and not replaced: it may be mounted, or someone's working folder."""
+    home = folder if folder.exists() else folder.parent
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=home, prefix=f".{folder.name}-") as scratch:
+        (draft := Path(scratch, "model")).mkdir()
+        yield draft
+        if home != folder:
+            draft.rename(folder)
+            return
+        for file in sorted(draft.iterdir(), key=lambda file: file.name == "config.json"):  # Nothing loads without it.
+            file.rename(folder / file.name)
 
 
 def _equivalent(config: GPTConfig | ViTConfig) -> tuple[dict[str, Any], GPTConfig | ViTConfig]:

@@ -281,3 +281,23 @@ def test_the_label_is_the_column_that_is_not_headed_like_the_pixels(tmp_path):
     rows = [[*(f"pixel{index}" for index in range(36)), "class_id"], *np.c_[IMAGES.reshape(6, -1), LABELS].tolist()]
     (tmp_path / "a.csv").write_text("".join(",".join(map(str, row)) + "\n" for row in rows))
     assert_holds(load(tmp_path / "a.csv"))
+
+
+def test_validation_images_inside_the_training_folder_are_not_trained_on(tmp_path):
+    write_classes(tmp_path, IMAGES[:5], LABELS[:5])
+    write_classes(tmp_path / "held", IMAGES[5:], LABELS[5:])
+    assert_holds(load(tmp_path, validation_path=str(tmp_path / "held")))
+
+
+@pytest.mark.parametrize("name", ["photos", "plain.npz"])
+def test_the_training_images_cannot_validate_themselves(tmp_path, name):
+    write_classes(tmp_path / "photos")
+    np.savez(tmp_path / "plain.npz", images=IMAGES, labels=LABELS)
+    (link := tmp_path / f"link-{name}").symlink_to(name)
+    with pytest.raises(ValueError, match="must not overlap"):
+        load(tmp_path / name, validation_path=str(link))
+
+
+def test_a_file_with_splits_may_be_its_own_validation_path(tmp_path):
+    np.savez(path := tmp_path / "a.npz", x_train=IMAGES[:5], y_train=LABELS[:5], x_test=IMAGES[5:], y_test=LABELS[5:])
+    assert_holds(load(path, validation_path=str(path)))

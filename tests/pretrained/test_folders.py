@@ -1,6 +1,7 @@
 """Reading and writing transformers' folders. tests/parity holds both to transformers itself."""
 
 import json
+import os
 import shutil
 
 import jax
@@ -163,3 +164,9 @@ def test_export_names_what_has_no_equivalent_and_writes_nothing(tmp_path, config
 def test_export_overwrites_nothing(folders):
     with pytest.raises(FileExistsError, match="never overwritten"):
         example("gpt2").export(folders / "llama")
+
+
+def test_export_fills_an_empty_working_folder(folders, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example("gpt2").export(".")
+    assert sorted(os.listdir()) == sorted(os.listdir(folders / "gpt2"))

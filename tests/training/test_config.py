@@ -51,6 +51,15 @@ def test_switching_the_optimizer_keeps_only_the_options_that_it_has(name, moment
     assert (optimizer.momentum, optimizer.weight_decay) == (momentum, decay)
 
 
+@pytest.mark.parametrize("path", ["2024", "2024-05-01", "1.10", "007"])
+def test_a_file_means_what_the_same_overrides_mean(tmp_path, path):
+    text = f"model: {{kind: mlp, image_size: [010, 8]}}\ndata: {{path: {path}}}\ntrain: {{seed: 010, steps: 1_000}}"
+    (tmp_path / "a.yaml").write_text(text)
+    recipe = load_recipe(str(tmp_path / "a.yaml"))
+    assert (recipe.data.path, recipe.train.seed, recipe.train.steps) == (path, 10, 1000)
+    assert recipe.model_config().image_size == (10, 8)
+
+
 def test_a_file_saved_on_windows(tmp_path):
     text = "model: {kind: mlp, image_size: 4}\r\n\r\ndata:\r\noptimizer:\r\n  learning_rate: 3e-4\r\n"
     (tmp_path / "A.YML").write_bytes(text.encode("utf-8-sig"))

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -47,9 +48,9 @@ class ImageData:
         if config.shift >= min(shape[:2]):
             raise ValueError(f"data.shift is {config.shift}, but must be below the image's side, {min(shape[:2])}.")
         path = config.location()
-        training, *held_out = read_images(path, shape, config.channels_first)
-        if (validation_path := config.validation_location()) is not None:
-            held_out = read_images(validation_path, shape, config.channels_first)[-1:]
+        read = partial(read_images, shape=shape, channels_first=config.channels_first)
+        validation_path = config.validation_location()
+        training, *held_out = read(path) if validation_path is None else _apart(path, validation_path, read)
         classes = sorted(np.unique(training.labels).tolist(), key=_numbers_first)
         if len(classes) < 2:
             raise ValueError(f"{path} has only the class {classes[0]!r}, but a classifier needs two or more.")
@@ -125,6 +126,18 @@ def augment(images: np.ndarray, chosen: np.ndarray, moves: np.ndarray, mirrored:
 
 def _numbers_first(name: str) -> tuple[float, str]:
     return (int(name) if name.isdecimal() else np.inf), name
+
+
+def _apart(path: Path, validation_path: Path, read: Callable[[Path], list[Labelled]]) -> list[Labelled]:
+    """The training and validation images. A file that is in both paths is for validation."""
+    (training, *own), validation = read(path), read(validation_path)[-1]
+    kept = np.full(len(training.labels), bool(own) or not path.samefile(validation_path))
+    if training.images.dtype == validation.images.dtype == object:
+        held_out = set(map(os.path.realpath, validation.images))
+        kept = np.array([os.path.realpath(file) not in held_out for file in training.images])
+    if not kept.any():
+        raise ValueError(f"All of {path} is also in {validation_path}, but training and validation must not overlap.")
+    return [training if kept.all() else Labelled(training.images[kept], training.labels[kept]), validation]
 
 
 def _hold_out(data: Labelled, fraction: float) -> tuple[Labelled, Labelled]:
