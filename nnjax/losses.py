@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Real
 
 import pallas_kernels
 from nnjax.checks import check_fraction, check_shape
@@ -15,10 +15,10 @@ __all__ = ["Total", "cross_entropy", "cross_entropy_total", "linear_cross_entrop
 
 
 class Total(NamedTuple):
-    """A sum and the number of its terms. Add the totals of batches, then take the mean, to weigh all terms alike."""
+    """A sum and the number of its terms, or the sum of their weights. Add batches' totals, and then take the mean."""
 
     sum: Float[Array, ""]
-    count: Int[Array, ""]  # type: ignore[assignment]  # Hides tuple.count.
+    count: Real[Array, ""]  # type: ignore[assignment]  # Hides tuple.count.
 
     def __add__(self, other: "Total") -> "Total":  # type: ignore[override]
         return Total(self.sum + other.sum, self.count + other.count)
@@ -26,7 +26,7 @@ class Total(NamedTuple):
     @property
     def mean(self) -> Float[Array, ""]:
         """sum / count, or 0 if there are no terms."""
-        return self.sum / jnp.maximum(self.count, 1)
+        return self.sum / (self.count + (self.count == 0))
 
 
 def mse(prediction: Array, target: Array) -> Float[Array, ""]:

@@ -78,6 +78,7 @@ class Layout:
 
     def share_out(self, batch: T) -> T:
         """Spread this process's rows of a batch over its devices. Scalars go to all, as do rows that do not divide."""
+        batch = snapshot(batch)
         if len(self.devices) == 1:  # A CPU reads the arrays where they are.
             return batch if self.devices[0].platform == "cpu" else jax.device_put(batch, self.devices[0])
 
@@ -93,6 +94,11 @@ class Layout:
     @cached_property
     def _mesh(self) -> Mesh:
         return Mesh(np.array(self.devices), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+
+
+def snapshot(batch: T) -> T:
+    """JAX reads a NumPy array some time after the call that takes it, when its owner may have refilled it."""
+    return jax.tree.map(lambda array: np.array(array) if isinstance(array, np.ndarray) else array, batch)
 
 
 def count_rows(batch: Any) -> int:

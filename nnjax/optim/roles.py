@@ -110,5 +110,5 @@ class Roles:
 
 
 def _matches(pattern: str, name: str) -> bool:
-    """Whether a shell-style pattern matches consecutive parts of a name."""
-    return fnmatchcase(f"/{name}/", f"*/{pattern}/*")
+    """Whether a shell-style pattern matches consecutive parts of a name: the first ones, if it begins with a slash."""
+    return fnmatchcase(f"/{name}/", f"{pattern}/*" if pattern.startswith("/") else f"*/{pattern}/*")

@@ -40,7 +40,7 @@ class Tally:
                 raise diverged(last_step, f"the loss or a gradient was not finite {MOST_SKIPS_IN_A_ROW} times in a row")
 
     def report(self) -> Metrics:
-        loss = nan if self.skipped and not self.count else self.loss_sum / max(self.count, 1)
+        loss = nan if self.skipped and not self.count else self.loss_sum / (self.count or 1)
         metrics = {"loss": loss, "skipped": self.skipped} if self.skipped else {"loss": loss}
         self.loss_sum, self.count, self.skipped = 0.0, 0.0, 0
         return metrics

@@ -81,6 +81,8 @@ def fit(
             every `save_every` steps, and before Ctrl-C raises `KeyboardInterrupt` or SIGTERM raises `SystemExit`.
     """
     _check_counts(steps, accumulate, log_every, eval_every, save_every)
+    if not (validation is None or callable(validation)):
+        raise TypeError("validation must be a function that gives the batches, as in validation=lambda: batches.")
     with advising_on_memory(), deferred_signals() as signals, _opened(out) as run, ExitStack() as cleanup:
         done = max(run.checkpoints.steps(), default=0) if run else 0
         progress: dict[str, Any] = run.checkpoints.progress(done) if run and done else {"seconds": 0, "tally": {}}
@@ -121,7 +123,7 @@ def fit(
                 report(history[-1])
             stop = highest_of_processes(max(signals, default=0))
             if run and (saving or stop):
-                if not (scores or trainer.has_finite_weights()):
+                if not trainer.has_finite_weights():
                     raise diverged(step, "the weights are not finite")
                 if scores or step == steps or not tally.skipped_in_a_row:  # Else the weights may be the cause.
                     run.flush_metrics()

@@ -48,6 +48,8 @@ def classification(
         images, labels = batch
         logits = model(normalize(images), key=key)
         loss = cross_entropy_total(logits, labels, IGNORED, 0.0 if key is None else label_smoothing)
+        if jnp.shape(labels) == logits.shape:  # A distribution, whose likeliest class counts.
+            labels = jnp.where(labels.any(-1), labels.argmax(-1), IGNORED)
         return {"loss": loss, "accuracy": Total((logits.argmax(-1) == labels).sum(), loss.count)}
 
     return objective

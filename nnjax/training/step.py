@@ -1,6 +1,6 @@
 """The compiled steps: plain `jax.jit` over nested dicts, which take little Python to call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -48,39 +48,36 @@ def make_train_step(
 ) -> Callable[[State, Any, int], tuple[State, Outcome]]:
     """One update, which reuses the memory of the state."""
 
-    def gradient(
-        of: Callable[[Total], jax.Array], weights: Weights, batch: Any, key: jax.Array
-    ) -> tuple[Any, Total, Any]:
+    def gradient(weights: Weights, batch: Any, key: jax.Array) -> tuple[Any, Total, Any]:
         def score(params: Any) -> tuple[jax.Array, tuple[Total, Any]]:
             model = nnx.merge(graph, params, weights.others)
-            loss = objective(model, batch, key)["loss"]
-            return of(loss), (loss, split(model)[1].others)
+            loss = _checked(objective(model, batch, key), "loss")["loss"]
+            return loss.mean, (loss, split(model)[1].others)
 
         gradients, (loss, others) = jax.grad(score, has_aux=True)(layout.gathered(weights.params))
         return layout.scattered(gradients), loss, others
 
     def accumulated(weights: Weights, batch: Any, key: jax.Array) -> tuple[Any, Total, Any]:
-        """Sums are added and divided once, so every token weighs the same."""
+        """Each part weighs as much as its count. Its mean is differentiated, since a sum may overflow float16."""
 
         def add(carry: tuple[Any, Any], index: jax.Array) -> tuple[tuple[Any, Any], Total]:
             sums, others = carry
             part = jax.tree.map(partial(_part, index, accumulate), batch)
-            gradients, loss, others = gradient(
-                lambda loss: loss.sum, Weights(weights.params, others), part, jax.random.fold_in(key, index)
-            )
-            return (jax.tree.map(jnp.add, sums, gradients), others), loss
+            gradients, loss, others = gradient(Weights(weights.params, others), part, jax.random.fold_in(key, index))
+            return (jax.tree.map(lambda s, g: s + g.astype(s.dtype) * loss.count, sums, gradients), others), loss
 
         zeros = jax.tree.map(lambda p: jnp.zeros_like(p, jnp.promote_types(p.dtype, jnp.float32)), weights.params)
         (sums, others), losses = jax.lax.scan(add, (layout.scattered(zeros), weights.others), jnp.arange(accumulate))
         loss = jax.tree.map(jnp.sum, losses)
-        count = jnp.maximum(loss.count, 1)
-        return jax.tree.map(lambda total, p: (total / count).astype(p.dtype), sums, weights.params), loss, others
+        means = jax.tree.map(lambda total, p: Total(total, loss.count).mean.astype(p.dtype), sums, weights.params)
+        return means, loss, others
 
     @partial(jax.jit, donate_argnums=0, compiler_options=_compiler_options())
     def train_step(state: State, batch: Any, step: int) -> tuple[State, Outcome]:
-        differentiate = accumulated if accumulate > 1 else partial(gradient, lambda loss: loss.mean)
+        differentiate = accumulated if accumulate > 1 else gradient
         gradients, loss, others = differentiate(state.weights, batch, jax.random.fold_in(jax.random.key(seed), step))
-        updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.weights.params)
+        update = optax.with_extra_args_support(optimizer).update
+        updates, optimizer_state = update(gradients, state.optimizer, state.weights.params, value=loss.mean)
         updated = State(Weights(optax.apply_updates(state.weights.params, updates), others), optimizer_state)
         finite = jnp.isfinite(loss.sum) & has_finite_norm(gradients)
         return layout.scattered(jax.tree.map(partial(jnp.where, finite), updated, state)), Outcome(loss, finite)
@@ -92,9 +89,17 @@ def make_eval_step(
     graph: nnx.GraphDef, objective: Objective, layout: Layout
 ) -> Callable[[Weights, Any], dict[str, Total]]:
     def eval_step(weights: Weights, batch: Any) -> dict[str, Total]:
-        return objective(nnx.merge(graph, *layout.gathered(weights)), batch, None)
+        return _checked(objective(nnx.merge(graph, *layout.gathered(weights)), batch, None))
 
     return jax.jit(eval_step, compiler_options=_compiler_options())
+
+
+def _checked(measures: Any, *needed: str) -> dict[str, Total]:
+    if not isinstance(measures, Mapping) or not all(name in measures for name in needed):
+        raise TypeError("The objective must return a dict such as {'loss': losses.Total(errors.sum(), errors.size)}.")
+    if plain := [name for name, measure in measures.items() if not isinstance(measure, Total)]:
+        raise TypeError(f"The objective's {plain[0]!r} must be a losses.Total(sum, count), so that batches add up.")
+    return dict(measures)
 
 
 def _compiler_options() -> dict[str, bool] | None:

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
 
 from nnjax.checkpoint import Checkpoints
 from nnjax.metrics import Metrics
-from nnjax.sharding import Layout
+from nnjax.sharding import Layout, snapshot
 from nnjax.training.objectives import Objective
 from nnjax.training.step import Outcome, State, Weights, has_finite_norm, make_eval_step, make_train_step, split
 
@@ -43,7 +44,8 @@ class Trainer:
         self._state = State(weights, self._layout.compute(self._init, weights.params))
 
     def restore(self, checkpoints: Checkpoints, step: int) -> None:
-        nnx.update(self._model, checkpoints.restore(step, "model", self._layout.abstract(self._arrays())))
+        like = self._layout.abstract(jax.eval_shape(lambda arrays: arrays, self._arrays()))  # Some may be numbers.
+        nnx.update(self._model, checkpoints.restore(step, "model", like))
         weights = split(self._model)[1]
         like = self._layout.abstract(jax.eval_shape(self._init, weights.params))
         self._state = State(weights, checkpoints.restore(step, "optimizer", like))
@@ -57,7 +59,7 @@ class Trainer:
         return _means(self._eval_step, self._state.weights, map(self._layout.share_out, batches))
 
     def has_finite_weights(self) -> bool:
-        return bool(jax.jit(has_finite_norm)(self._state.weights))
+        return bool(_are_sound(self._state.weights))
 
     def update_model(self) -> None:
         nnx.update(self._model, *self._state.weights)
@@ -68,6 +70,13 @@ class Trainer:
 
     def _arrays(self) -> dict[Any, Any]:
         return nnx.to_pure_dict(nnx.state(self._model))
+
+
+@jax.jit
+def _are_sound(weights: Weights) -> jax.Array:
+    """A variable that is not trained, such as a mask, may well be infinite."""
+    floats = [leaf for leaf in jax.tree.leaves(weights.others) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
+    return has_finite_norm(weights.params) & ~jnp.array([jnp.isnan(leaf).any() for leaf in floats], bool).any()
 
 
 def _check_boxed(model: nnx.Module) -> None:
@@ -85,12 +94,12 @@ def _check_boxed(model: nnx.Module) -> None:
 def evaluate(model: nnx.Module, objective: Objective, batches: Iterable[Any]) -> Metrics:
     """The mean of each of the objective's measures over all the batches."""
     graph, weights = split(model)
-    return _means(make_eval_step(graph, objective, Layout()), weights, batches)
+    return _means(make_eval_step(graph, objective, Layout()), weights, map(snapshot, batches))
 
 
 def _means(eval_step: Any, weights: Weights, batches: Iterable[Any]) -> Metrics:
     totals = jax.device_get([eval_step(weights, batch) for batch in batches])
     return {
-        name: sum(float(each[name].sum) for each in totals) / max(sum(float(each[name].count) for each in totals), 1)
+        name: sum(float(each[name].sum) for each in totals) / (sum(float(each[name].count) for each in totals) or 1)
         for name in next(iter(totals), {})
     }

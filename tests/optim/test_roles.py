@@ -122,3 +122,9 @@ def test_boxed_parameters_keep_their_names():
 def test_a_declaration_that_does_not_fit_raises(options, message):
     with pytest.raises(ValueError, match=message):
         optim.muon_adamw(1, **options).init({"dense": {"kernel": np.ones((2, 2), np.float32)}})
+
+
+def test_a_leading_slash_anchors_a_pattern():
+    params = {"Block_0": {"Dense_1": np.ones((4, 4))}, "Dense_1": np.ones((4, 4))}
+    assert optim.parameter_groups(params, matrices={"/Dense_1": None})["muon"] == ["Block_0/Dense_1"]
+    assert optim.parameter_groups(params, matrices={"Dense_1": None})["muon"] == []
