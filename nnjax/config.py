@@ -65,7 +65,8 @@ class Recipe:
         if settings.get(self.outputs_key) is None:
             settings[self.outputs_key] = num_outputs
         config = _validate("model", config_type, settings)
-        if (stated := getattr(config, self.outputs_key)) < num_outputs:
+        inherited = self.base is not None and isinstance(config, GPTConfig)  # `load_data` checks the ids in use.
+        if (stated := getattr(config, self.outputs_key)) < num_outputs and not inherited:
             raise ValueError(
                 f"model.{self.outputs_key} is {stated}, but the data needs {num_outputs}. Leave it out to fit the data."
             )
@@ -73,14 +74,17 @@ class Recipe:
 
     def load_data(self, track: Track = untracked, stored: Preprocessor | None = None) -> TextData | ImageData:
         """A run that resumes gives its `stored` preprocessor, so that no tokenizer is trained or fetched again."""
-        config, given = self.model_config(), stored if self.base is None else self.base.preprocessor
+        config, given = self.model_config(), self.base.preprocessor if self.base and stored is None else stored
         if not isinstance(config, GPTConfig):
             return ImageData.load(
                 self.data, config.image_shape, track, given if isinstance(given, Preprocessing) else None
             )
         if self.base is None and not isinstance(given, SubwordTokenizer):  # Other data may have other characters.
             given = None if (name := self.data.pretrained_tokenizer) is None else _pretrained_tokenizer(name)
-        return TextData.load(self.data, config.seq_len, track, given if isinstance(given, Tokenizer) else None)
+        data = TextData.load(self.data, config.seq_len, track, given if isinstance(given, Tokenizer) else None)
+        if self.base is not None:
+            data.check_ids(config.vocab_size)
+        return data
 
     @property
     def settings(self) -> dict[str, dict[str, Any]]:

@@ -48,7 +48,7 @@ def evaluate(
     if seq_len > config.seq_len:
         raise ValueError(f"seq_len is {seq_len:,}, but the model reads at most {config.seq_len:,} tokens.")
     batch_size = math.ceil(_TOKENS_PER_BATCH / seq_len)
-    batches = evaluation_batches(data, loaded.tokenizer, seq_len, batch_size, text_key, track)
+    batches = evaluation_batches(data, loaded.tokenizer, seq_len, batch_size, config.vocab_size, text_key, track)
     loss = training.evaluate(loaded.model, training.next_token(), batches)["loss"]
     return {"loss": loss, "perplexity": float(np.exp(loss))}
 

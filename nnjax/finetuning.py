@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import Counter
 
 import jax
 import jax.numpy as jnp
@@ -24,10 +25,8 @@ def start_from(source: Source, config: ModelConfig, preprocessor: Tokenizer | Pr
     """The model of `config` with the weights of `source`, and a new head unless `preprocessor` has the same classes."""
     base, base_preprocessor = describe(source)
     _check_changes(source, base, config)
-    new_head = isinstance(preprocessor, Preprocessing) and any(
-        getattr(old, name) != getattr(new, name)
-        for name, old, new in (("classes", base_preprocessor, preprocessor), ("num_classes", base, config))
-    )
+    order = _class_order(_outputs(base, base_preprocessor), _outputs(config, preprocessor))
+    new_head = order is None
     place = locate(source)
     stored = pretrained.read_model(place, head=not new_head) if isinstance(place, pretrained.Files) else place.load()[0]
     model, old = abstract_model(config), named_variables(stored)
@@ -36,10 +35,27 @@ def start_from(source: Source, config: ModelConfig, preprocessor: Tokenizer | Pr
             variable.set_value(normal(jax.random.key(seed), variable.shape, std=0.02))
         elif new_head and name == "head.bias":
             variable.set_value(jnp.zeros(variable.shape, jnp.float32))
+        elif order and name.startswith("head."):
+            variable.set_value(old[name].get_value()[..., jnp.array(order)])
         else:
             array = old[name].get_value()
             variable.set_value(array[: variable.shape[0]] if name == _POSITIONS else array)
     return model
+
+
+def _outputs(config: ModelConfig, preprocessor: Tokenizer | Preprocessing) -> list[str | int]:
+    """A classifier's classes, then the numbers of any outputs without a name. A language model has none."""
+    if isinstance(config, GPTConfig) or not isinstance(preprocessor, Preprocessing):
+        return []
+    return [*preprocessor.classes, *range(len(preprocessor.classes), config.num_classes)]
+
+
+def _class_order(old: list[str | int], new: list[str | int]) -> list[int] | None:
+    """The old number of each new output, if they are the same in some order. Two classes may share a name."""
+    if old == new:
+        return list(range(len(old)))
+    numbers = {name: number for number, name in enumerate(old)}
+    return [numbers[name] for name in new] if len(numbers) == len(old) and Counter(old) == Counter(new) else None
 
 
 def _check_changes(source: Source, base: ModelConfig, config: ModelConfig) -> None:

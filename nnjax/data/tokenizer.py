@@ -11,6 +11,7 @@ import tokenizers
 from numpy.typing import ArrayLike
 
 END_OF_TEXT = "<|endoftext|>"
+SPACE_MARK = "▁"  # SentencePiece's spelling of a space
 
 
 @runtime_checkable
@@ -171,7 +172,7 @@ class SubwordTokenizer:
             meant = backend.normalizer.normalize_str(character) if backend.normalizer else character
             text = backend.decode(backend.encode(character, add_special_tokens=False).ids, skip_special_tokens=False)
             if backend.pre_tokenizer or backend.normalizer:
-                meant, text = meant.strip(), text.strip()
+                meant, text = meant.replace(SPACE_MARK, " ").strip(), text.strip()
             return bool(meant) and not text
 
         return sorted(filter(is_dropped, characters))

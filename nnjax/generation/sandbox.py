@@ -17,7 +17,9 @@ from contextlib import suppress
 from functools import cache, lru_cache, partial
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 SECONDS = 10
@@ -79,6 +81,16 @@ def _serve() -> None:
         print(json.dumps(answer), flush=True)
 
 
+class _Generation(Extension):
+    """transformers' tag around the assistant's text, which changes no character."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
 @lru_cache(maxsize=8)
 def _compile(template: str) -> Template:
     """With the helpers that chat templates expect."""
@@ -87,7 +99,7 @@ def _compile(template: str) -> Template:
         raise TemplateError(message)
 
     sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _Generation]
     )
     sandbox.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML.
     return sandbox.from_string(template, {"raise_exception": refuse, "strftime_now": time.strftime})

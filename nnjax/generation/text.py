@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from nnjax.data.tokenizer import SubwordTokenizer, Tokenizer
+from nnjax.data.tokenizer import SPACE_MARK, SubwordTokenizer, Tokenizer
 from nnjax.generation import sandbox
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -33,6 +33,8 @@ def encode_prompt(tokenizer: Tokenizer, prompt: str | Conversation, *, chat: boo
 def _check_known(tokenizer: SubwordTokenizer, text: str, tokens: list[int]) -> None:
     """A subword tokenizer drops what it has no token for, without a word. What it only normalises is not lost."""
     changed = set(text).difference(tokenizer.backend.decode(tokens, skip_special_tokens=False))
+    if tokenizer.backend.token_to_id(SPACE_MARK) is not None:
+        changed.discard(SPACE_MARK)
     characters = sorted(filterfalse(str.isspace, changed))
     restored = map(tokenizer.decode, tokenizer.encode_pieces(characters))
     if lost := [old for old, new in zip(characters, restored, strict=True) if not new or _BROKEN in new]:
@@ -42,6 +44,10 @@ def _check_known(tokenizer: SubwordTokenizer, text: str, tokens: list[int]) -> N
 def encode_end_token(tokenizer: Tokenizer, token: str | int) -> int:
     if not isinstance(token, str):
         return token
+    if isinstance(tokenizer, SubwordTokenizer):  # SentencePiece would put a space before the start of a text.
+        line, both = (ids.tolist() for ids in tokenizer.encode_pieces(["\n", "\n" + token]))
+        if both and both[:-1] == line:
+            return both[-1]
     [ids] = tokenizer.encode_pieces([token])
     if len(ids) != 1:
         raise ValueError(f"The end token {token!r} is {len(ids)} tokens to this model, but must be one.")

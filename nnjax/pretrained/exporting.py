@@ -19,7 +19,7 @@ from nnjax.models import GPTConfig, MLPConfig, Model, ViTConfig, abstract_model
 from nnjax.models.common import named_variables
 from nnjax.pretrained.families import family_of
 from nnjax.pretrained.images import write_preprocessing
-from nnjax.pretrained.tokenizer import is_qwens, write_tokenizer
+from nnjax.pretrained.tokenizer import is_qwens, start_token, write_tokenizer
 from nnjax.pretrained.weights import tensors
 
 # Settings that change logits by rounding at most, and those that the arrays are converted for or checked against.
@@ -54,7 +54,8 @@ def export(
         settings |= {"id2label": dict(enumerate(classes)), "label2id": {name: i for i, name in enumerate(classes)}}
         contents |= write_preprocessing(preprocessor)
     elif preprocessor is not None:
-        contents |= write_tokenizer(preprocessor)
+        settings["bos_token_id"] = start_token(preprocessor)
+        contents |= write_tokenizer(preprocessor, equivalent.seq_len)
 
     with _draft_of(folder.resolve()) as draft:
         for name, content in contents.items():

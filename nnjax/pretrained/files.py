@@ -1,9 +1,10 @@
 """A model's files, in a folder or on the Hugging Face hub."""
 
+import glob
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -38,15 +39,16 @@ class Files:
             raise ValueError(f"{source} is a file. Give the folder of a run or a model.")
         if isinstance(source, Path) or not _HUB_NAME.fullmatch(source):
             raise FileNotFoundError(f"There is no folder {str(source)!r}.")
-        return cls(source, _download_settings(source), on_hub=True)
+        return cls(source, _download(source, _SETTINGS), on_hub=True)
 
     def path(self, name: str) -> Path | None:
         if Path(name).name != name:
             raise ValueError(f"{self.name} refers to {name!r}, which is outside its folder.")
-        if (self.folder / name).is_file():
-            return self.folder / name
-        # The hub's cache names each folder after its commit, which keeps all files to one version.
-        return _download(self.name, name, self.folder.name) if self.on_hub and name not in _SETTINGS else None
+        path = self.folder / name
+        if self.on_hub and name not in _SETTINGS and not path.is_file():
+            # The hub's cache names each folder after its commit, which keeps all files to one version.
+            _download(self.name, [name], commit=self.folder.name)
+        return path if path.is_file() else None
 
     def text(self, name: str) -> str | None:
         try:
@@ -65,24 +67,14 @@ class Files:
         return content
 
 
-def _download_settings(model: str) -> Path:
+def _download(model: str, names: list[str], commit: str | None = None) -> Path:
+    """The cache's folder, with those of `names` that the model has. The cache knows which, so it works offline."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
-    with _explained(model), disable_progress_bars():
-        return Path(snapshot_download(model, allow_patterns=_SETTINGS))
-
-
-def _download(model: str, name: str, commit: str) -> Path | None:
-    from huggingface_hub import hf_hub_download
-
-    with _explained(model):
-        try:
-            return Path(hf_hub_download(model, name, revision=commit))
-        except OSError as error:
-            if _status(error) != 404:
-                raise
-    return None
+    large = any(name.endswith(".safetensors") for name in names)
+    with _explained(model), nullcontext() if large else disable_progress_bars():
+        return Path(snapshot_download(model, revision=commit, allow_patterns=[glob.escape(name) for name in names]))
 
 
 @contextmanager

@@ -23,6 +23,7 @@ def read_preprocessing(files: Files, config: ViTConfig) -> Preprocessing | None:
     try:
         require(settings, do_pad=(False,), resample=tuple(map(int, Resampling)))
         if crop:
+            require(settings, do_resize=(True,))
             require({"size": 224} | settings, size=({"shortest_edge": max(height, width)},), crop_size=sizes)
         elif settings.get("do_resize", True):
             require({"size": 224} | settings, size=sizes)

@@ -113,7 +113,8 @@ def _check_tied(files: Files, stored: dict[str, Any], head: str, embedding: str)
 
 def _open_all(files: Files, stack: ExitStack) -> dict[str, Any]:
     """The open file of each tensor."""
-    shards = files.json("model.safetensors.index.json").get("weight_map", {}).values()
+    whole = (files.folder / "model.safetensors").is_file()  # An index beside it is left from an earlier save.
+    shards = () if whole else files.json("model.safetensors.index.json").get("weight_map", {}).values()
     names = sorted(set(map(str, shards))) or ["model.safetensors"]
     if not shards and files.path(names[0]) is None:
         raise FileNotFoundError(

@@ -181,7 +181,7 @@ def test_validation_files_and_their_copies_are_not_trained_on():
 
 
 def test_evaluation_scores_a_whole_file():
-    batches = evaluation_batches(write("a.txt", "abcdefg"), ByteTokenizer(), seq_len=4, batch_size=1)
+    batches = evaluation_batches(write("a.txt", "abcdefg"), ByteTokenizer(), seq_len=4, batch_size=1, vocab_size=257)
     assert [batch.targets.tolist() for batch in batches] == [[list(b"bcde")], [[*b"fg", IGNORED, IGNORED]]]
 
 

@@ -7,13 +7,16 @@ import pytest
 import torch
 import transformers
 from PIL import Image
+from tokenizers import normalizers
 
 import nnjax
-from nnjax.data.tokenizer import ByteTokenizer
+from nnjax.data.tokenizer import ByteTokenizer, SubwordTokenizer
 from nnjax.generation import generate
+from nnjax.generation.text import render_chat
 from nnjax.inference import Loaded
+from nnjax.pretrained.tokenizer import is_qwens
 from tests.helpers import assert_close, gpt_config, jit, random_model
-from tests.pretrained.examples import CONFIGS, example, inputs_for
+from tests.pretrained.examples import CONFIGS, edit_json, example, inputs_for, sentence_pieces
 
 SIZES = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2}
 TEXT = {**SIZES, "vocab_size": 50, "max_position_embeddings": 40, "bos_token_id": None, "eos_token_id": None}
@@ -78,9 +81,44 @@ def test_writing(tmp_path, name):
         tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
         assert tokenizer("é 😀\na").input_ids == ours.tokenizer.encode("é 😀\na").tolist()
         assert tokenizer.eos_token_id == theirs.generation_config.eos_token_id == 10
+        assert (tokenizer.model_max_length, theirs.generation_config.bos_token_id) == (8, 10)
 
 
 def test_writing_bytes(tmp_path):
     Loaded(random_model(gpt_config(vocab_size=257, tied_head=True)), ByteTokenizer()).export(tmp_path)
     tokenizer, text = transformers.AutoTokenizer.from_pretrained(tmp_path), " é <0x41>😀\n"
     assert (tokenizer(text).input_ids, tokenizer.decode(list(text.encode()))) == (list(text.encode()), text)
+
+
+@pytest.mark.parametrize(
+    ("settings", "older"),
+    [
+        ({}, {"bos_token": {"content": "<s>"}, "eos_token": "<unk>"}),
+        ({"added_tokens_decoder": {}}, {"eos_token": "<unk>"}),
+        ({"tokenizer_class": "LlamaTokenizerFast"}, {}),
+        ({"sep_token": "<unk>"}, {}),
+    ],
+)
+def test_a_template_gets_the_tokens_wherever_they_are_named(tmp_path, settings, older):
+    Loaded(example("llama").model, sentence_pieces()).export(tmp_path)
+    template = (
+        "{{ bos_token }}{% generation %}{{ messages[0].content }}{{ sep_token }}{% endgeneration %}{{ eos_token }}"
+    )
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=template, **settings)
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps(older))
+    messages = [{"role": "user", "content": "a"}]
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(messages, tokenize=False)
+    assert render_chat(nnjax.load(tmp_path).tokenizer, messages) == expected
+
+
+def test_only_qwens_tokenizer_is_taken_for_it():
+    assert is_qwens(SubwordTokenizer(transformers.Qwen2Tokenizer().backend_tokenizer))
+    other = transformers.GPT2Tokenizer().backend_tokenizer
+    other.normalizer = normalizers.NFC()
+    assert not is_qwens(SubwordTokenizer(other))
+
+
+def test_the_original_length_at_the_top_of_a_config(tmp_path):
+    example("llama").export(tmp_path)
+    edit_json(tmp_path / "config.json", original_max_position_embeddings=3)
+    assert_same_logits(nnjax.load(tmp_path).model, auto_class(images=False).from_pretrained(tmp_path))

@@ -1,9 +1,13 @@
 """Tiny models that transformers has an equivalent of."""
 
+import json
+
 import numpy as np
+import tokenizers
+from tokenizers import decoders, normalizers
 
 from nnjax.data.images import Preprocessing
-from nnjax.data.tokenizer import CharTokenizer
+from nnjax.data.tokenizer import CharTokenizer, SubwordTokenizer
 from nnjax.inference import Loaded
 from nnjax.ops import RopeScaling
 from tests.helpers import gpt_config, normal, random_model, vit_config
@@ -38,3 +42,17 @@ def inputs_for(config):
     if config.kind == "gpt":
         return np.random.default_rng(0).integers(config.vocab_size, size=(2, config.seq_len))
     return normal(2, *config.image_shape).astype(np.float32)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def sentence_pieces():
+    """A tokenizer in the style of Llama 2's, where "." alone is "▁.", another token than after a word."""
+    vocabulary = {token: index for index, token in enumerate(["▁", "a", "b", ".", "\n", "▁a", "▁."])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("▁", "a"), ("▁", ".")]))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1, 0)])
+    backend.add_special_tokens(["<s>", "</s>", "<unk>"])
+    return SubwordTokenizer(backend, end_token=8)

@@ -14,10 +14,11 @@ from typer.testing import CliRunner
 
 import nnjax
 from nnjax.cli import app
+from nnjax.config import load_recipe
 from nnjax.finetuning import describe, start_from
 from tests import oracles
 from tests.helpers import assert_close, jit
-from tests.pretrained.examples import CONFIGS, example
+from tests.pretrained.examples import CONFIGS, edit_json, example, inputs_for
 
 
 def test_a_shorter_context_keeps_the_logits_and_other_changes_are_refused(tmp_path):
@@ -45,6 +46,27 @@ def test_other_classes_get_a_new_head_even_if_there_was_none(tmp_path):
     jax.tree.map(np.testing.assert_array_equal, same.encoder, new.encoder)
     with pytest.raises(ValueError, match=r"lacks the tensor classifier\."):
         nnjax.load(tmp_path)
+
+
+def test_the_same_classes_in_another_order_keep_their_logits(tmp_path):
+    (old := example("vit")).export(tmp_path)
+    config, preprocessing = describe(tmp_path)
+    model = start_from(tmp_path, config, dataclasses.replace(preprocessing, classes=tuple("xvzwy")))
+    images = inputs_for(config)
+    expected = oracles.vit(nnx.as_pure(old.model), images)[:, [2, 0, 4, 1, 3]]
+    assert_close(jit(lambda model: model(images))(model), expected)
+
+
+def test_a_token_that_the_model_lacks_matters_only_in_the_text(tmp_path):
+    example("gpt2").export(model := tmp_path / "model")
+    edit_json(model / "tokenizer_config.json", added_tokens_decoder={"11": {"content": "ccc", "special": True}})
+    (text := tmp_path / "text.txt").write_text("a bad deed " * 20)
+    recipe = load_recipe("finetune-text", [f"model.pretrained={model}", f"data.path={text}", "model.seq_len=8"])
+    assert recipe.model_config(len(recipe.load_data().tokenizer)).vocab_size == 11
+    text.write_text("a bad ccc " * 20)
+    for use in recipe.load_data, lambda: nnjax.evaluate(nnjax.load(model), text):
+        with pytest.raises(ValueError, match=r"token 11 \('ccc'\).*end at 10"):
+            use()
 
 
 def test_perplexity_scores_each_token_but_the_first_once(tmp_path):

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 import nnjax
 from nnjax.inference import Loaded
 from tests.helpers import assert_close, gpt_config, jit, mlp_config, random_model, vit_config
-from tests.pretrained.examples import example, inputs_for
+from tests.pretrained.examples import edit_json, example, inputs_for
 
 
 @pytest.fixture(scope="module")
@@ -27,10 +27,6 @@ def folders(tmp_path_factory):
 @pytest.fixture
 def copy(folders, tmp_path):
     return lambda name: shutil.copytree(folders / name, tmp_path / name)
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def assert_same_weights(folder, other):
@@ -67,6 +63,28 @@ def test_shards_without_a_prefix_and_with_buffers(folders, copy):
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {"wte.weight": "../x.safetensors"}}')
     with pytest.raises(ValueError, match="outside its folder"):
         nnjax.load(folder)
+
+
+def test_an_index_left_from_an_earlier_save_is_ignored(folders, copy):
+    folder = copy("gpt2")
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"wte.weight": "gone.safetensors"}}')
+    assert_same_weights(folder, folders / "gpt2")
+
+
+def test_tokens_that_only_the_tokenizers_config_lists(copy):
+    path = copy("gpt2") / "tokenizer_config.json"
+    edit_json(path, added_tokens_decoder={"11": {"content": "<pad>", "special": True}})
+    assert nnjax.load(path.parent).tokenizer.encode("a<pad>").tolist() == [2, 11]
+    edit_json(path, added_tokens_decoder={"12": {"content": "<pad>"}})
+    with pytest.raises(ValueError, match="gives '<pad>' the id 12"):
+        nnjax.load(path.parent)
+
+
+def test_an_end_token_that_the_tokenizer_lacks_ends_no_document(copy):
+    folder = copy("gpt2")
+    edit_json(folder / "tokenizer_config.json", eos_token=None)
+    (folder / "generation_config.json").write_text('{"eos_token_id": 50256}')
+    assert nnjax.load(folder).tokenizer.end_token is None
 
 
 @pytest.mark.slow
@@ -118,6 +136,7 @@ def test_a_wrong_tensor_is_named(copy, change, message):
         ("qwen2/config", {"max_window_layers": 1}, "max_window_layers"),
         ("vit/config", {"problem_type": "multi_label_classification"}, "problem_type is"),
         ("vit/preprocessor_config", {"size": {"shortest_edge": 6}}, "size is"),
+        ("vit/preprocessor_config", {"do_center_crop": True, "do_resize": False}, "do_resize is False"),
     ],
 )
 def test_a_setting_that_is_not_implemented_is_named(copy, file, changes, message):

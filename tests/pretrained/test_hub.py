@@ -15,10 +15,11 @@ COMMIT = "a" * 40
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
+def hub(tmp_path, monkeypatch, request):
     """Serves one model as some/model, and records the files that are asked for."""
     example("gpt2").export(tmp_path / "model")
     files = {path.name: path.read_bytes() for path in (tmp_path / "model").iterdir()} | {"pytorch_model.bin": b"."}
+    files |= request.param
     listing = [{"type": "file", "path": name, "size": len(content), "oid": COMMIT} for name, content in files.items()]
     pages = {f"/some/model/resolve/{COMMIT}/{name}": content for name, content in files.items()}
     pages["/api/models/some/model/revision/main"] = json.dumps({"id": "some/model", "sha": COMMIT}).encode()
@@ -55,7 +56,10 @@ def hub(tmp_path, monkeypatch):
         server.shutdown()
 
 
-def test_a_model_is_downloaded_without_its_pickle_and_then_opens_offline(hub):
+@pytest.mark.parametrize(
+    ("hub", "unknown"), [({}, None), ({"special_tokens_map.json": b'{"unk_token": "e"}'}, "e")], indirect=["hub"]
+)
+def test_a_model_is_downloaded_without_its_pickle_and_then_opens_offline(hub, unknown):
     assert nnjax.load("some/model").model.config.d_model == 8
     assert any(path.endswith(".safetensors") for path in hub.asked)
     assert not any(path.endswith(".bin") for path in hub.asked)
@@ -64,6 +68,7 @@ def test_a_model_is_downloaded_without_its_pickle_and_then_opens_offline(hub):
 
     hub.shutdown()
     hub.server_close()
-    assert nnjax.load("some/model").end_tokens == (10,)
+    loaded = nnjax.load("some/model")
+    assert (loaded.end_tokens, loaded.tokenizer.special_tokens.get("unk_token")) == ((10,), unknown)
     with pytest.raises(ConnectionError, match="Check the name and the network"):
         nnjax.load("some/other")

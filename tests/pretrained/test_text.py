@@ -12,10 +12,10 @@ import nnjax
 from nnjax.cli import app
 from nnjax.data.tokenizer import ByteTokenizer, SubwordTokenizer
 from nnjax.generation import sandbox
-from nnjax.generation.text import decode_pieces, render_chat
+from nnjax.generation.text import decode_pieces, encode_end_token, encode_prompt, render_chat
 from nnjax.inference import Loaded
 from tests.helpers import gpt_config, random_model
-from tests.pretrained.examples import example
+from tests.pretrained.examples import example, sentence_pieces
 
 TEMPLATE = """\
 {% for message in messages %}
@@ -147,3 +147,10 @@ def test_a_replacement_character_in_the_prompt_costs_no_space(prompt):
     backend = Tokenizer(models.WordLevel({"▁to": 0, "▁be": 1, "\N{REPLACEMENT CHARACTER}": 2}))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     assert list(decode_pieces(SubwordTokenizer(backend), prompt, [[1]])) == [" be"]
+
+
+def test_sentence_pieces_end_within_a_line_and_lose_no_space():
+    tokenizer = sentence_pieces()
+    assert [encode_end_token(tokenizer, end) for end in (".", " .", "\n", "</s>")] == [3, 6, 4, 8]
+    assert encode_prompt(tokenizer, "a▁b", chat=False) == [5, 0, 2]
+    assert tokenizer.dropped(set("a b▁?")) == ["?"]

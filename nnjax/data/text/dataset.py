@@ -55,6 +55,11 @@ class TextData:
             raise ValueError(f"{path} is empty, but for white space.")
         return cls(tokenizer, training, validation, seq_len, digest_of([corpus.digests for corpus in corpora]))
 
+    def check_ids(self, vocab_size: int) -> None:
+        """A pretrained model may lack a token that was added to its tokenizer, such as one for padding."""
+        for tokens in self.training, self.validation:
+            _check_ids(tokens, self.tokenizer, vocab_size)
+
     @property
     def preprocessor(self) -> Tokenizer:
         return self.tokenizer
@@ -84,6 +89,7 @@ def evaluation_batches(
     tokenizer: Tokenizer,
     seq_len: int,
     batch_size: int,
+    vocab_size: int,
     text_key: str = "text",
     track: Track = untracked,
 ) -> Iterator[Batch | PackedBatch]:
@@ -91,7 +97,17 @@ def evaluation_batches(
     tokens = Corpus(find_files(location), text_key).tokens(tokenizer, track)
     if len(tokens.ids) < 2:
         raise ValueError(f"{location} is too short: it has {len(tokens.ids)} tokens, and scoring needs 2.")
+    _check_ids(tokens, tokenizer, vocab_size)
     return _adjacent_windows(tokens, seq_len, batch_size, WHOLE)
+
+
+def _check_ids(tokens: Tokens, tokenizer: Tokenizer, vocab_size: int) -> None:
+    if vocab_size < len(tokenizer) and (largest := int(tokens.ids.max())) >= vocab_size:
+        name = f" ({tokenizer.backend.id_to_token(largest)!r})" if isinstance(tokenizer, SubwordTokenizer) else ""
+        raise ValueError(
+            f"The text has the token {largest}{name}, which the tokenizer knows, but the model's ids end at "
+            f"{vocab_size - 1}. Leave it out of the text."
+        )
 
 
 def _adjacent_windows(tokens: Tokens, seq_len: int, batch_size: int, share: slice) -> Iterator[Batch | PackedBatch]:
