@@ -39,7 +39,7 @@ class Files:
             raise ValueError(f"{source} is a file. Give the folder of a run or a model.")
         if isinstance(source, Path) or not _HUB_NAME.fullmatch(source):
             raise FileNotFoundError(f"There is no folder {str(source)!r}.")
-        return cls(source, _download(source, _SETTINGS), on_hub=True)
+        return cls(source, _download(source), on_hub=True)
 
     def path(self, name: str) -> Path | None:
         if Path(name).name != name:
@@ -47,7 +47,7 @@ class Files:
         path = self.folder / name
         if self.on_hub and name not in _SETTINGS and not path.is_file():
             # The hub's cache names each folder after its commit, which keeps all files to one version.
-            _download(self.name, [name], commit=self.folder.name)
+            _download(self.name, name, commit=self.folder.name)
         return path if path.is_file() else None
 
     def text(self, name: str) -> str | None:
@@ -67,14 +67,14 @@ class Files:
         return content
 
 
-def _download(model: str, names: list[str], commit: str | None = None) -> Path:
-    """The cache's folder, with those of `names` that the model has. The cache knows which, so it works offline."""
+def _download(model: str, *names: str, commit: str | None = None) -> Path:
+    """The cache's folder, with the model's settings and `names`. It knows offline too which files the model lacks."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
     large = any(name.endswith(".safetensors") for name in names)
     with _explained(model), nullcontext() if large else disable_progress_bars():
-        return Path(snapshot_download(model, revision=commit, allow_patterns=[glob.escape(name) for name in names]))
+        return Path(snapshot_download(model, revision=commit, allow_patterns=[*_SETTINGS, *map(glob.escape, names)]))
 
 
 @contextmanager

@@ -59,8 +59,9 @@ def hub(tmp_path, monkeypatch, request):
 @pytest.mark.parametrize(
     ("hub", "unknown"), [({}, None), ({"special_tokens_map.json": b'{"unk_token": "e"}'}, "e")], indirect=["hub"]
 )
-def test_a_model_is_downloaded_without_its_pickle_and_then_opens_offline(hub, unknown):
+def test_a_model_is_downloaded_without_its_pickle_and_then_opens_offline(hub, unknown, caplog):
     assert nnjax.load("some/model").model.config.d_model == 8
+    assert not caplog.records
     assert any(path.endswith(".safetensors") for path in hub.asked)
     assert not any(path.endswith(".bin") for path in hub.asked)
     with pytest.raises(FileNotFoundError, match="'some/other' is neither a folder nor a model"):
