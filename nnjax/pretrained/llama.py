@@ -16,7 +16,8 @@ def _read(settings: Settings) -> GPTConfig:
     variant, width, heads = settings["model_type"], settings["hidden_size"], settings["num_attention_heads"]
     # transformers 5 gathers in rope_parameters what earlier versions wrote in three places.
     rope = settings | (settings.get("rope_scaling") or settings.get("rope_parameters") or {})
-    rope |= {name: settings[name] for name in [_SCALING["original_length"]] if name in settings}  # which wins there
+    if (length := _SCALING["original_length"]) in settings:  # For this one, transformers prefers the top level.
+        rope[length] = settings[length]
     rope["rope_type"] = rope.get("rope_type", rope.get("type"))
     require(rope, rope_type=("default", "llama3"), partial_rotary_factor=(1,), hidden_act=("silu", "swish"))
     scaling = {ours: rope[theirs] for ours, theirs in _SCALING.items()} if rope["rope_type"] == "llama3" else None

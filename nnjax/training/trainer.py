@@ -99,7 +99,5 @@ def evaluate(model: nnx.Module, objective: Objective, batches: Iterable[Any]) ->
 
 def _means(eval_step: Any, weights: Weights, batches: Iterable[Any]) -> Metrics:
     totals = jax.device_get([eval_step(weights, batch) for batch in batches])
-    return {
-        name: sum(float(each[name].sum) for each in totals) / (sum(float(each[name].count) for each in totals) or 1)
-        for name in next(iter(totals), {})
-    }
+    added = jax.tree.map(lambda *terms: sum(map(float, terms)), *totals) if totals else {}
+    return {name: total.mean for name, total in added.items()}
