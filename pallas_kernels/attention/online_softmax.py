@@ -14,8 +14,8 @@ State = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def exp_below(scores: jax.Array, maximum: jax.Array) -> jax.Array:
-    """`exp(scores - maximum)`, which is 0 and not NaN where both are -inf."""
-    return jnp.exp(scores - jnp.where(maximum == -jnp.inf, 0, maximum))
+    """`exp(scores - maximum)`, which is 0 and not NaN where both are -inf. A `where` would split a CPU's fused softmax."""
+    return jnp.exp(scores - jnp.maximum(maximum, jnp.finfo(jnp.result_type(maximum, 0.0)).min))
 
 
 def block_state(scores: jax.Array, weigh_values: Callable[[jax.Array], jax.Array]) -> State:

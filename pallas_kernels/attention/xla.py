@@ -125,7 +125,7 @@ def _one_block_forward(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, blocks: Blocks, saving: bool = True
 ) -> tuple[jax.Array, tuple]:
     _, mass, weights = online_softmax.block_state(_scores(q, k, mask, blocks, 0, 0), lambda weights: weights)
-    share = 1 / jnp.where(mass == 0, 1, mass)
+    share = 1 / jnp.maximum(mass, 0.5)  # The mass is 0, or at least 1.
     if saving and _few_keys(k):
         weights, share = weights * share, jnp.ones((), share.dtype)
     out = (_product(weights, v, q.dtype) * share).astype(q.dtype)
