@@ -14,7 +14,7 @@ State = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def exp_below(scores: jax.Array, maximum: jax.Array) -> jax.Array:
-    """`exp(scores - maximum)`, which is 0 and not NaN where both are -inf. A `where` would split a CPU's fused softmax."""
+    """`exp(scores - maximum)`, which is 0 where both are -inf. A `where` would split a CPU's fused softmax."""
     return jnp.exp(scores - jnp.maximum(maximum, jnp.finfo(jnp.result_type(maximum, 0.0)).min))
 
 

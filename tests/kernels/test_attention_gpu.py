@@ -25,6 +25,8 @@ HOPPER = Backend("hopper", jnp.bfloat16)
         ((24, 197, 197, 12, 12, 64), {}),
         ((3, 2500, 2500, 8, 2, 128), {"causal": True, "alibi_slopes": 2.0 ** -np.arange(1, 9)}),
         ((3, 2500, 2500, 8, 2, 64), {"segment_ids": random_ids(np.random.default_rng(0), 3, 2500, "shuffled")}),
+        ((3, 1500, 1500, 8, 4, 192), {"causal": True, "alibi_slopes": 2.0 ** -np.arange(1, 9)}),
+        ((3, 1500, 1500, 8, 4, 256), {"segment_ids": random_ids(np.random.default_rng(0), 3, 1500, "sorted")}),
     ],
 )
 def test_more_jobs_than_multiprocessors(shape, options):

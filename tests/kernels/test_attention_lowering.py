@@ -35,6 +35,7 @@ def lowered(target, shape, documents=False, **options):
     [
         ((2, 8192, 32, 8, 128), {"causal": True}, ["forward", "dkv"]),
         ((16, 197, 12, 12, 64), {}, ["forward", "dq", "dkv"]),
+        ((2, 700, 4, 2, 192), {"documents": True, "causal": True}, ["forward", "dq", "dkv"]),
         ((8, 1025, 4, 1, 248), {"documents": True, "window": 99, "alibi_slopes": np.ones(4)}, ["forward", "dq", "dkv"]),
     ],
 )
