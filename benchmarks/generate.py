@@ -1,6 +1,7 @@
 """Decoding with random weights: nnjax's `generate`, the same without kernels, a bare JAX loop, and transformers.
 
-    python -m benchmarks.generate [--model gpt2-124m] [--batches 1 32] [--prompt 128] [--new 256] [--top-p P]
+    python -m benchmarks.generate [--model gpt2-124m] [--batches 1 32] [--prompt 128] [--new 256]
+                                  [--top-p P] [--top-k K]
 
 Weights are float32 on a CPU and bfloat16 on an accelerator. The prompt's time counts. The bare loop and transformers
 take part for greedy GPT-2 only.
@@ -47,10 +48,10 @@ def random_model(name: str) -> nnjax.GPT:
     return jax.tree.map(draw, nnx.eval_shape(lambda: nnjax.GPT(config, rngs=nnx.Rngs(0))))
 
 
-def ours(model: nnjax.GPT, prompts: np.ndarray, new: int, top_p: float | None = None) -> Callable[[], Any]:
+def ours(model: nnjax.GPT, prompts: np.ndarray, new: int, **sampling: float) -> Callable[[], Any]:
     """From strings to strings, with one character for each token."""
     tokenizer = CharTokenizer("".join(chr(0x10000 + index) for index in range(model.config.vocab_size)))
-    sampling = {"temperature": 0} if top_p is None else {"top_p": top_p}
+    sampling = sampling or {"temperature": 0}
     return partial(Loaded(model, tokenizer).generate, list(map(tokenizer.decode, prompts)), new, **sampling)
 
 
@@ -113,6 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", choices=MODELS, default="gpt2-124m")
     parser.add_argument("--top-p", type=float, help="sample, in place of taking the likeliest token")
+    parser.add_argument("--top-k", type=int, help="sample among this many tokens")
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
     parser.add_argument("--prompt", type=int, default=128, help="tokens in each prompt")
     parser.add_argument("--new", type=int, default=256, help="tokens to add")
@@ -120,10 +122,11 @@ def main() -> None:
     parser.add_argument("--torch-python", default=own, help="a Python with transformers, or none")
     options = parser.parse_args()
 
-    model, with_peers = random_model(options.model), options.model == "gpt2-124m" and options.top_p is None
-    contenders: dict[str, Callable[..., Any]] = {"nnjax": partial(ours, top_p=options.top_p)}
+    sampling = {name: value for name in ("top_p", "top_k") if (value := getattr(options, name))}
+    model, with_peers = random_model(options.model), options.model == "gpt2-124m" and not sampling
+    contenders: dict[str, Callable[..., Any]] = {"nnjax": partial(ours, **sampling)}
     if backends.target() == "hopper":
-        contenders["nnjax, no kernels"] = partial(in_plain_xla, top_p=options.top_p)
+        contenders["nnjax, no kernels"] = partial(in_plain_xla, **sampling)
     if with_peers:
         contenders["bare JAX loop"] = bare_loop
     print(f"{jax.devices()[0].device_kind}, {model.config.compute_dtype()}, jax {jax.__version__}; tokens a second")
@@ -132,7 +135,7 @@ def main() -> None:
             model.config.vocab_size, size=(batch, options.prompt), dtype=np.int32
         )
         for name, prepare in contenders.items():
-            time = milliseconds(prepare(model, prompts, options.new), jax.block_until_ready, calls=1, rounds=3)
+            time = milliseconds(prepare(model, prompts, options.new), jax.block_until_ready, calls=1)
             print(f"batch {batch:<4}{name:<24}{1000 * batch * options.new / time:>10,.1f}", flush=True)
         if with_peers and options.torch_python != "none":
             sizes = map(str, (batch, options.prompt, options.new))

@@ -41,6 +41,16 @@ def test_half_precision_is_no_less_accurate_than_plain_bf16(shape):
         assert relative_error(result, matrix) <= relative_error(plain_iteration(matrix, jnp.bfloat16), matrix), name
 
 
+@pytest.mark.gpu
+def test_a_whole_step_on_a_deep_model():
+    shapes = [(768, 768), (768, 3072), (3072, 768)] * 12
+    grads = [2.0**seed * normal(*shape, seed=seed).astype(np.float32) for seed, shape in enumerate(shapes)]
+    updates = first_update(optim.scale_by_muon(), grads)
+    for grad, update in list(zip(grads, updates, strict=True))[::7]:
+        plain = relative_error(plain_iteration(grad, jnp.bfloat16), grad)
+        assert relative_error(update / (0.2 * max(grad.shape) ** 0.5), grad) <= plain
+
+
 @pytest.mark.slow
 def test_constant_blocks_are_typically_no_less_accurate_than_in_plain_bf16():
     """Their rounding errors add up or cancel by chance, in either iteration, so no single matrix tells."""
