@@ -72,9 +72,10 @@ def cross_entropy_total(
     labels = labels.astype(logits.dtype) if dense else labels.astype(int)[..., None]
     scored = (labels != (0 if dense else ignore_index)).any(-1, keepdims=True)
 
-    # Ignored rows are cleared before any arithmetic that would carry their NaNs into the gradient.
+    # NaNs in ignored rows must reach no gradient.
+    logits = jnp.where(scored, logits, 0) if dense else _constant_unless(scored, logits)
     peak = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    shifted = jnp.where(scored, logits - peak, 0)
+    shifted = logits - peak
     log_total = jnp.log(jnp.exp(shifted).sum(-1, keepdims=True))
     if dense:
         ruled_out = (labels == 0) & (shifted == -jnp.inf)  # 0·log 0 is 0.
@@ -85,6 +86,17 @@ def cross_entropy_total(
     if label_smoothing:
         losses = (1 - label_smoothing) * losses + label_smoothing * (log_total - shifted.mean(-1, keepdims=True))
     return Total(jnp.where(scored, losses, 0).sum(), scored.sum())
+
+
+@jax.custom_jvp
+def _constant_unless(kept: Array, x: Array) -> Array:
+    """`x`, with a derivative only where `kept`. A `where` on the values would split a CPU's fused softmax."""
+    return x
+
+
+@_constant_unless.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    return _constant_unless(*primals), jnp.where(primals[0], tangents[1], 0)
 
 
 def linear_cross_entropy(

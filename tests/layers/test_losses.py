@@ -96,3 +96,12 @@ def test_linear_cross_entropy_of_odd_labels():
     assert loss(np.array([-100, -100])) == 0
     with pytest.raises(ValueError, match="For distributions"):
         loss(np.ones((2, 7)))
+
+
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+def test_an_ignored_row_of_nans_reaches_no_second_derivative(outer):
+    logits = np.float32([[0, np.log(3)], [np.nan, np.nan]])
+    hessian = outer(jax.grad(lambda x: losses.cross_entropy(x, np.array([0, -100]))))(logits)
+    expected = np.zeros((2, 2, 2, 2))
+    expected[0, :, 0] = np.array([[1, -1], [-1, 1]]) * 0.25 * 0.75
+    np.testing.assert_allclose(hessian, expected, atol=1e-6)
