@@ -72,10 +72,9 @@ def cross_entropy_total(
     labels = labels.astype(logits.dtype) if dense else labels.astype(int)[..., None]
     scored = (labels != (0 if dense else ignore_index)).any(-1, keepdims=True)
 
-    # NaNs in ignored rows must reach no gradient.
-    logits = jnp.where(scored, logits, 0) if dense else _constant_unless(scored, logits)
+    # Ignored rows are cleared before any arithmetic that would carry their NaNs into the gradient.
     peak = jax.lax.stop_gradient(logits.max(-1, keepdims=True))
-    shifted = logits - peak
+    shifted = jnp.where(scored, logits - peak, 0) if dense else _cleared_if_differentiated(scored, logits - peak)
     log_total = jnp.log(jnp.exp(shifted).sum(-1, keepdims=True))
     if dense:
         ruled_out = (labels == 0) & (shifted == -jnp.inf)  # 0·log 0 is 0.
@@ -89,14 +88,15 @@ def cross_entropy_total(
 
 
 @jax.custom_jvp
-def _constant_unless(kept: Array, x: Array) -> Array:
-    """`x`, with a derivative only where `kept`. A `where` on the values would split a CPU's fused softmax."""
+def _cleared_if_differentiated(kept: Array, x: Array) -> Array:
+    """Clearing splits a CPU's fused softmax, which doubles the time of the loss alone."""
     return x
 
 
-@_constant_unless.defjvp
+@_cleared_if_differentiated.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _constant_unless(*primals), jnp.where(primals[0], tangents[1], 0)
+    kept, x = primals
+    return jnp.where(kept, x, 0), jnp.where(kept, tangents[1], 0)
 
 
 def linear_cross_entropy(
