@@ -14,7 +14,6 @@ from nnjax.checks import check_sizes
 from nnjax.generation.sampling import Sampler
 from nnjax.models.common import weights_dtype
 from nnjax.models.gpt import GPT, Cache
-from pallas_kernels.backends import WITHOUT_TRITON
 
 _SHORTEST_PREFILL = 32
 _SHORTEST_CACHE = 128
@@ -121,7 +120,7 @@ def _bucket(size: int, shortest: int) -> int:
     return power * 3 // 4 if max(size, shortest) <= power * 3 // 4 else power
 
 
-@partial(jax.jit, static_argnames=("structure", "vocab_size", "capacity"), compiler_options=WITHOUT_TRITON)
+@partial(jax.jit, static_argnames=("structure", "vocab_size", "capacity"))
 def _prefill(
     structure: Any,
     weights: list[Array],
@@ -143,12 +142,7 @@ def _prefill(
     return state, state.tokens[:, None]
 
 
-@partial(
-    jax.jit,
-    static_argnames=("structure", "vocab_size", "steps"),
-    donate_argnames="state",
-    compiler_options=WITHOUT_TRITON,
-)
+@partial(jax.jit, static_argnames=("structure", "vocab_size", "steps"), donate_argnames="state")
 def _decode(
     structure: Any, weights: list[Array], sampler: Sampler, state: _State, *, vocab_size: int, steps: int
 ) -> tuple[_State, Int[Array, "batch steps"]]:
