@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, get_args
+from typing import Any, NamedTuple, get_args
 
 import pydantic
 import yaml
@@ -20,8 +20,6 @@ from nnjax.data.tokenizer import SubwordTokenizer, Tokenizer
 from nnjax.models import CONFIGS, GPTConfig, ModelConfig
 from nnjax.training.loop import TrainConfig
 from nnjax.training.optimizer import OptimizerConfig, foreign_options
-
-T = TypeVar("T")
 
 _PACKAGE = Path(__file__).parent
 RECIPES = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "configs"
@@ -238,7 +236,7 @@ def _read_sections(path: Path) -> dict[str, dict[str, Any]]:
     return {section: keys or {} for section, keys in sections.items()}
 
 
-def _validate(section: str, config_type: type[T], settings: dict[str, Any]) -> T:
+def _validate[T](section: str, config_type: type[T], settings: dict[str, Any]) -> T:
     rules = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
     for field in dataclasses.fields(config_type):  # type: ignore[arg-type]
         if isinstance(settings.get(field.name), bool) and bool not in (field.type, *get_args(field.type)):

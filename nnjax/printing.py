@@ -3,17 +3,15 @@
 import dataclasses
 import math
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
-
-T = TypeVar("T", bound=type)
 
 # NNX sorts attributes by name, but a model reads best from its input to its output.
 _PLACES = {"token_embedding": -2, "patch_embedding": -2, "position_embedding": -1, "head": 1}
 
 
-def printed_as_tree(cls: T) -> T:
+def printed_as_tree[T: type](cls: T) -> T:
     """Give a layer or a model `outline` as its text, unless it has a `__repr__` of its own."""
     if "__repr__" not in vars(cls):
         cls.__repr__ = cls.__str__ = outline  # type: ignore[method-assign, assignment]

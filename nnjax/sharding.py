@@ -6,14 +6,12 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, Sharding, make_single_device_sharding
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,11 +50,11 @@ class Layout:
 
         return jax.tree.map(sharding, state)
 
-    def create(self, make: Callable[[], T]) -> T:
+    def create[T](self, make: Callable[[], T]) -> T:
         """`make()`, such as a model. Under FSDP, each device computes only its own share of the arrays."""
         return self.compute(make) if self.fsdp else self.place(make())  # Unjitted, layers share what they compile.
 
-    def compute(self, function: Callable[..., T], *arguments: Any) -> T:
+    def compute[T](self, function: Callable[..., T], *arguments: Any) -> T:
         return jax.jit(function, out_shardings=self.shardings(jax.eval_shape(function, *arguments)))(*arguments)
 
     def abstract(self, state: Any) -> Any:
@@ -65,18 +63,18 @@ class Layout:
             lambda x, at: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=at), state, self.shardings(state)
         )
 
-    def place(self, state: T) -> T:
+    def place[T](self, state: T) -> T:
         return jax.device_put(state, self.shardings(state))
 
-    def gathered(self, state: T) -> T:
+    def gathered[T](self, state: T) -> T:
         """Inside a step: whole arrays, so that the compiler moves weights between devices, and not activations."""
         return jax.lax.with_sharding_constraint(state, self.along(None)) if self.fsdp else state
 
-    def scattered(self, state: T) -> T:
+    def scattered[T](self, state: T) -> T:
         """Inside a step: each array where it is kept."""
         return jax.lax.with_sharding_constraint(state, self.shardings(state)) if len(self.devices) > 1 else state
 
-    def share_out(self, batch: T) -> T:
+    def share_out[T](self, batch: T) -> T:
         """Spread this process's rows of a batch over its devices. Scalars go to all, as do rows that do not divide."""
         batch = snapshot(batch)
         if len(self.devices) == 1:  # A CPU reads the arrays where they are.
@@ -96,7 +94,7 @@ class Layout:
         return Mesh(np.array(self.devices), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
 
 
-def snapshot(batch: T) -> T:
+def snapshot[T](batch: T) -> T:
     """JAX reads a NumPy array some time after the call that takes it, when its owner may have refilled it."""
     return jax.tree.map(lambda array: np.array(array) if isinstance(array, np.ndarray) else array, batch)
 

@@ -19,11 +19,9 @@ def checked_positive(count: jax.Array, message: str) -> jax.Array:
     return _positive.bind(count, message=message)
 
 
-def _check(*arguments: Any, message: str) -> tuple[Any, jax.Array]:
-    *context, error, enabled, count = arguments  # jax 0.10 passes no context.
+def _check(context: Any, error: Any, enabled: Any, count: jax.Array, *, message: str) -> tuple[Any, jax.Array]:
     program = jax.make_jaxpr(lambda count: checkify.check((count > 0).all(), message))(count)
-    inputs: list[Any] = [*context, program, enabled, error, count]
-    return checkify.checkify_jaxpr(*inputs)[0], count
+    return checkify.checkify_jaxpr(context, program, enabled, error, count)[0], count
 
 
 _positive.def_impl(lambda count, message: count)

@@ -50,11 +50,7 @@ def target() -> Target:
 
 def hopper_refusal() -> str | None:
     """Why Mosaic GPU kernels for Hopper cannot run here, or None if they can."""
-    if target() != "hopper":
-        return "it needs a Hopper GPU (H100, H200)"
-    if jax.__version_info__ < (0, 11, 2):
-        return f"it needs jax 0.11.2 or later, not {jax.__version__}"
-    return None
+    return None if target() == "hopper" else "it needs a Hopper GPU (H100, H200)"
 
 
 def fused_refusal(x: Any, implementation: str | None, widths: Sequence[int], multiple: int) -> str | None:

@@ -76,7 +76,8 @@ class Ring(NamedTuple):
 def with_untiled_view(shape: tuple[int, ...], dtype: Any) -> Ref:
     """Swizzled shared memory one swizzle wide, as the tensor cores see it and as plain rows: the bytes are the same."""
     tiled = swizzled(shape, dtype)
-    return plgpu.RefUnion(tiled, plgpu.SMEM(shape, dtype, transforms=tiled.transforms[1:]))
+    union = getattr(pl, "RefUnion", None) or plgpu.RefUnion  # its place before jax 0.12.2
+    return union(tiled, plgpu.SMEM(shape, dtype, transforms=tiled.transforms[1:]))
 
 
 class Tiles(NamedTuple):

@@ -1,14 +1,12 @@
 """What makes a class a layer."""
 
 import dataclasses
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 from jaxtyping import PRNGKeyArray
 
 from nnjax.printing import printed_as_tree
-
-T = TypeVar("T")
 
 
 def static(default: Any = dataclasses.MISSING) -> Any:
@@ -17,7 +15,7 @@ def static(default: Any = dataclasses.MISSING) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def layer(cls: type[T]) -> type[T]:
+def layer[T](cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass and a pytree."""
     # JAX compares the structures of dataclasses by their settings alone, so jit's cache could answer a call on a causal
     # layer with the code of one that sees the future. Hence one more setting, which always reads as the layer's class.

@@ -1,7 +1,7 @@
 """What the models share."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from nnjax.layers.feed_forward import ACTIVATIONS, Activation
 from nnjax.layers.norms import NORMS, NormName
 
 ComputeDtype = Literal["auto", "float32", "bfloat16"]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,6 +105,6 @@ def named_variables(model: nnx.Module) -> dict[str, nnx.Variable]:
     return {".".join(map(str, path)): node for path, node in nnx.iter_graph(model) if isinstance(node, nnx.Variable)}
 
 
-def parameters(layer: T) -> T:
+def parameters[T](layer: T) -> T:
     """`layer` as an attribute of an NNX module, with each array an `nnx.Param`. `nnx.as_pure` unboxes it again."""
     return nnx.data(jax.tree.map(nnx.Param, layer))

@@ -1,7 +1,7 @@
 """The named optimizers. In each rule p is a parameter, g its gradient and η the learning rate or its schedule."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import optax
@@ -13,7 +13,7 @@ from nnjax.optim.orthogonal_momentum import scale_by_muon
 from nnjax.optim.roles import Matrices, Roles
 from nnjax.optim.settings import Scalar, non_negative
 
-LearningRate: TypeAlias = Scalar | optax.Schedule
+type LearningRate = Scalar | optax.Schedule
 
 
 def sgd(learning_rate: LearningRate) -> optax.GradientTransformation:

@@ -42,13 +42,10 @@ def test_errors_name_the_cause(arrays, options, message):
         attention_backend(*arrays, **options)
 
 
-HOPPER = "hopper" if jax.__version_info__ >= (0, 11, 2) else "cudnn"
-
-
 @pytest.mark.parametrize(
     ("target", "x", "options", "expected"),
     [
-        ("hopper", X, {"causal": True}, HOPPER),
+        ("hopper", X, {"causal": True}, "hopper"),
         ("hopper", array(2, 16, 4, 64, dtype=jnp.float32), {}, "xla"),
         ("hopper", array(2, 16, 4, 20), {}, "xla"),
         ("hopper", array(2, 16, 4, 256), {}, "cudnn"),

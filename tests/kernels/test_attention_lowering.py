@@ -10,8 +10,6 @@ import pytest
 from pallas_kernels import assume_target, attention
 from pallas_kernels.attention import tpu
 
-needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the Hopper kernels need jax 0.11.2")
-
 
 def lowered(target, shape, documents=False, **options):
     """The text of both passes, with the backend that is chosen by default."""
@@ -29,7 +27,6 @@ def lowered(target, shape, documents=False, **options):
 
 
 @pytest.mark.slow
-@needs_mosaic
 @pytest.mark.parametrize(
     ("shape", "options", "kernels"),
     [

@@ -22,7 +22,7 @@ from pallas_kernels import (
 )
 from tests.kernels.fused import assert_close, draw
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="no Hopper kernels")]
+pytestmark = pytest.mark.slow
 
 P = jax.P
 SHAPES = {

@@ -13,7 +13,6 @@ from nnjax import optim
 from pallas_kernels import backends
 from pallas_kernels.symmetric_matmul import symmetric_matmul
 
-needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Hopper kernels need jax 0.11.2")
 needs_interpreter = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="the interpreter needs jax 0.12.1")
 
 FORMS = {
@@ -85,7 +84,6 @@ def kernels_in(function, shape, sharding=None):
         return traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
 
 
-@needs_mosaic
 def test_hopper_is_the_default_for_large_stacks_and_lowers():
     with jax.enable_x64():
         assert kernels_in(jax.vmap(products), (2, 4, 4096, 1024)) == 2
@@ -94,13 +92,11 @@ def test_hopper_is_the_default_for_large_stacks_and_lowers():
         assert kernels_in(products, (4, 4096, 1024)) == 0
 
 
-@needs_mosaic
 def test_arrays_on_the_cpu_of_a_hopper_machine_take_the_reference():
     with backends.assume_target("hopper"):
         check("gram", (64,), 128, 64, jnp.float16, None)
 
 
-@needs_mosaic
 @pytest.mark.slow
 def test_a_deep_model_compiles_three_kernels_whatever_the_coefficients():
     schedule = [(3 - 0.1 * step, -3.2, 1.2) for step in range(5)]
@@ -111,7 +107,6 @@ def test_a_deep_model_compiles_three_kernels_whatever_the_coefficients():
         assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 3
 
 
-@needs_mosaic
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
 def test_on_a_mesh_hopper_serves_only_inside_shard_map(axis_type):
     mesh = jax.make_mesh((4,), ("a",), axis_types=(axis_type,), devices=jax.devices("cpu"))
