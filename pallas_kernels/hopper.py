@@ -97,11 +97,11 @@ class Tiles(NamedTuple):
 
     @property
     def tiled(self) -> Ref:
-        return self.views[0] if len(self.views.shape) == 1 else self.views
+        return self.views[0]
 
     @property
     def untiled(self) -> Ref:
-        return self.views[1] if len(self.views.shape) == 1 else self.views
+        return self.views[1]
 
     def chunks(self, slot: Index, rows: pl.Slice | slice = slice(None)) -> list[Ref]:
         return [self.tiled.at[slot, index, rows] for index in range(self.tiled.shape[1])]

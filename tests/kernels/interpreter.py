@@ -37,6 +37,7 @@ def interpreted(detect_races=True):
         assume_target("hopper"),
         mock.patch.object(hopper, "MULTIPROCESSORS", 1),
         mock.patch.object(hopper, "with_untiled_view", hopper.swizzled),
+        mock.patch.multiple(hopper.Tiles, tiled=hopper.Tiles.views, untiled=hopper.Tiles.views),
         mock.patch.object(hopper, "take_ticket", take_ticket),
         mock.patch.object(hopper, "sum_columns", lambda x, scratch: x.sum(0)),
         mock.patch.object(transforms, "may_be_split", lambda x: False),
