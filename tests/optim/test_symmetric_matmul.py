@@ -12,8 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from nnjax import optim
 from pallas_kernels import backends
 from pallas_kernels.symmetric_matmul import symmetric_matmul
-
-needs_interpreter = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="the interpreter needs jax 0.12.1")
+from tests.kernels import interpreter
 
 FORMS = {
     "gram": {},
@@ -63,7 +62,7 @@ def interpreted():
     assert not interpret_pallas_call.get_races().races_found
 
 
-@needs_interpreter
+@pytest.mark.skipif(not interpreter.AVAILABLE, reason="the interpreter needs jax 0.12.1")
 @pytest.mark.parametrize(
     ("form", "batch", "size", "depth"),
     [("gram", (), 384, 128), ("transposed", (3,), 128, 192), ("polynomial", (1,), 256, 64)],
