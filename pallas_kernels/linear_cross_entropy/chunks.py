@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.linear_cross_entropy import reference
-from pallas_kernels.transforms import vary_together
+from pallas_kernels.partitioning import vary_together
 
 
 class Scores(NamedTuple):

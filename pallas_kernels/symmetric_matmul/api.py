@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import backends
+from pallas_kernels.partitioning import vary_together
 from pallas_kernels.symmetric_matmul import reference
 from pallas_kernels.symmetric_matmul.reference import Polynomial
-from pallas_kernels.transforms import vary_together
 
 FEWEST_TILES = 64  # With fewer, most multiprocessors would idle, whereas cuBLAS divides the work more finely.
 

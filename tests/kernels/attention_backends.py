@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels import assume_target, attention, attention_backend, backends
-from pallas_kernels.attention import transforms
+from pallas_kernels import assume_target, attention, attention_backend, backends, partitioning
 from tests.kernels import interpreter
 
 # An interpreted call takes seconds, so by default only a sample of the suite runs that way.
@@ -44,7 +43,7 @@ class Backend:
     def active(self, detect_races=True):
         with contextlib.ExitStack() as stack:
             if self.interpreted:  # the interpreters' callbacks cannot pass through the partitioner
-                stack.enter_context(mock.patch.object(transforms, "may_be_split", lambda q: False))
+                stack.enter_context(mock.patch.object(partitioning, "_may_be_split", lambda q: False))
                 stack.enter_context(
                     interpreter.interpreted(detect_races) if self.name == "hopper" else tpu_interpreted()
                 )

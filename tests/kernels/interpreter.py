@@ -8,7 +8,7 @@ from jax._src.pallas.mosaic_gpu import core
 from jax._src.state import primitives
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import assume_target, hopper, transforms
+from pallas_kernels import assume_target, hopper, partitioning
 
 AVAILABLE = jax.__version_info__ >= (0, 12, 1)
 
@@ -40,7 +40,7 @@ def interpreted(detect_races=True):
         mock.patch.multiple(hopper.Tiles, tiled=hopper.Tiles.views, untiled=hopper.Tiles.views),
         mock.patch.object(hopper, "take_ticket", take_ticket),
         mock.patch.object(hopper, "sum_columns", lambda x, scratch: x.sum(0)),
-        mock.patch.object(transforms, "may_be_split", lambda x: False),
+        mock.patch.object(partitioning, "_may_be_split", lambda x: False),
         mock.patch.object(plgpu, "async_prefetch", lambda source: None),
         mock.patch.object(plgpu, "copy_smem_to_gmem", store_or_add),
         mock.patch.object(core.WGMMAAbstractAccumulatorRef, "_setitem", set_accumulator),

@@ -121,6 +121,17 @@ def test_sharded_batch_and_heads_are_not_gathered(attend, axis_type, key_heads):
     assert actual[0].sharding.is_equivalent_to(inputs[0].sharding, 4)
 
 
+@pytest.mark.parametrize("attend", [through_fold, through_opaque_kernel])
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+@pytest.mark.parametrize(("heads", "key_heads"), [(4, 2), (12, 3), (12, 6)])
+def test_heads_split_more_finely_than_key_heads(attend, axis_type, heads, key_heads):
+    mesh = jax.make_mesh((4,), ("model",), (axis_type,), devices=jax.devices("cpu"))
+    inputs = random_inputs(2, 24, 24, heads, key_heads, 16, jnp.float32)
+    specs = [jax.P(None, None, "model" if x.shape[2] == heads else None) for x in inputs]
+    placed = jax.device_put(list(inputs), [NamedSharding(mesh, spec) for spec in specs])
+    assert_close(with_gradients(attend)(*placed, None), oracle(*inputs, causal=True), 2e-5)
+
+
 @pytest.mark.parametrize("attend", [through_fold, through_opaque_kernel, through_kernel_for_another_platform])
 def test_inside_a_callers_shard_map(attend):
     mesh, specs, inputs, expected = sharded_inputs(AxisType.Explicit, 1)

@@ -79,6 +79,29 @@ def test_a_mesh_changes_nothing(kind, specs):
     assert specs is SHARDED_WEIGHTS or "all-gather" not in compiled.as_text()
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(("key_width", "shares"), [(256, 4), (128, 1)])
+def test_projections_are_split_only_if_the_narrowest_stays_wide_enough(kind, key_width, shares, monkeypatch):
+    from pallas_kernels.linear import hopper
+
+    mesh = jax.make_mesh((4,), ("columns",), (kind,), devices=jax.devices("cpu"))
+    rng, widths, seen, forward = np.random.default_rng(0), [512, key_width, key_width], [], hopper.forward
+    x, kernels = draw("hopper", rng, 8, 64), [draw("reference", rng, 64, width) for width in widths]
+
+    def watched(x, projections, *rest):
+        seen.append([kernel.shape[1] for kernel, _ in projections])
+        return forward(x, projections, *rest)
+
+    def project(kernels):
+        return linear(x, *((kernel, None) for kernel in kernels))
+
+    monkeypatch.setattr(hopper, "forward", watched)
+    with assume_target("hopper"), jax.set_mesh(mesh):
+        actual = jax.jit(project)(jax.device_put(kernels, P(None, "columns")))
+    assert seen[-1] == [width // shares for width in widths]
+    assert_close("hopper", actual, [np.float64(x) @ np.float64(kernel) for kernel in kernels])
+
+
 def test_vmap_and_checkpoint_change_nothing():
     arrays = inputs()
     with assume_target("hopper"):
