@@ -9,13 +9,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import hopper
-from pallas_kernels.hopper import CHUNK, Index
+from pallas_kernels.hopper import CHUNK
 
 TILE_ROWS = 128
 TILE_COLUMNS = 192, 128  # the wider is an eighth faster, unless more than that overhangs the product
 PAIR = 2
 L2_BYTES = 12 * 2**20  # of an operand that the L2 cache keeps while the other streams past it
-CONSUMERS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +64,3 @@ class Plan:
         band, place = hopper.divide(turn * self.pairs + lax.axis_index("pair"), self.band * self.across)
         height = jnp.minimum(self.band, self.down - band * self.band)
         return (band * self.band + lax.rem(place, height)) * PAIR + lax.axis_index("block"), lax.div(place, height)
-
-    def slot(self, turn: jax.Array, step: Index) -> jax.Array:
-        return hopper.divide(turn * self.steps + step, self.slots)[1]

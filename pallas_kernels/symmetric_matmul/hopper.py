@@ -1,7 +1,6 @@
 """The Mosaic GPU kernel for Hopper: each tile on or above the diagonal is computed, and stored with its mirror image.
 
-A block stays on its multiprocessor and works through its share of the tiles, one in each turn. Its producer warpgroup
-loads operands into a ring of slots. Two consumers alternate turns, so that one multiplies while the other stores.
+It runs in `hopper_relay`'s frame.
 """
 
 import functools
@@ -15,12 +14,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import hopper
-from pallas_kernels.hopper import Index, Ref
+from pallas_kernels.hopper import Ref
+from pallas_kernels.hopper_relay import CONSUMERS, Relay, barriers
 
 TILE = 128
 STEP = 64  # along the contracted axis
 SLOTS = 5
-CONSUMERS = 2
 PAIR_FROM = 1024  # At this size L2 is the limit, and pairs of blocks gain more by sharing loads than they lose waiting.
 
 
@@ -61,14 +60,11 @@ class Plan:
         row, column = lax.select(upper, fold, self.side - 1 - fold), lax.select(upper, fold + place, place - 1)
         return Tile(matrix, row * TILE, column * TILE, wanted < self.tiles)
 
-    def slot(self, turn: jax.Array, step: Index) -> jax.Array:
-        return hopper.divide(turn * self.steps + step, SLOTS)[1]
-
 
 class Scratch(NamedTuple):
     a: Ref
     b: Ref
-    loaded: Ref  # one barrier for each consumer and slot, because a waiter must see every phase of its barrier
+    loaded: Ref
     released: Ref
     staging: Ref  # each consumer's addend, and then its result
     addend_loaded: Ref
@@ -85,36 +81,26 @@ def symmetric_matmul(a: jax.Array, b: jax.Array, polynomial: jax.Array, transpos
 
     def kernel(a: Ref, b: Ref, polynomial: Ref, out: Ref, *refs: Ref) -> None:
         scratch, warpgroup, turns = Scratch(*refs), lax.axis_index("warpgroup"), plan.turns()
+        relay = Relay(scratch.loaded, scratch.released, plan.steps)
 
-        @pl.when(warpgroup == CONSUMERS)
-        def _producer() -> None:
-            plgpu.set_max_registers(40, action="decrease")
-            pl.loop(0, turns)(lambda turn: _load(plan, scratch, turn, a, b, transpose))
-            # A block must outlast its partner's arrivals on its barriers.
-            pl.loop(0, jnp.minimum(turns * plan.steps, SLOTS))(lambda i: plgpu.barrier_wait(scratch.released.at[i]))
+        def consume(turn: jax.Array) -> None:
+            tile = plan.tile(turn, lax.axis_index("block"))
+            value = _evaluate(relay, scratch, turn, tile, a, polynomial, transpose)
+            _store(value.astype(out.dtype), tile, scratch.staging.at[warpgroup], out)
 
-        @pl.when(warpgroup < CONSUMERS)
-        def _consumer() -> None:
-            plgpu.set_max_registers(232, action="increase")
-
-            @pl.loop(warpgroup, turns, step=CONSUMERS)
-            def _(turn: jax.Array) -> None:
-                tile = plan.tile(turn, lax.axis_index("block"))
-                value = _evaluate(plan, scratch, turn, tile, a, polynomial, transpose)
-                _store(value.astype(out.dtype), tile, scratch.staging.at[warpgroup], out)
-
-            plgpu.wait_smem_to_gmem(0)
+        produce = functools.partial(_load, plan, relay, scratch, a, b, transpose)
+        relay.run(warpgroup, turns, produce, consume, producer_registers=40)
 
     slots = hopper.swizzled((SLOTS, STEP, TILE) if transpose else (SLOTS, TILE, STEP), a.dtype)
-    cluster_barrier = plgpu.ClusterBarrier(collective_axes=("block",), num_barriers=SLOTS)
+    loaded, released = barriers(SLOTS, paired=plan.cluster_size > 1)
     return plgpu.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((batch, size, size), a.dtype),
         scratch_types=Scratch(
             a=slots,
             b=slots,
-            loaded=plgpu.Barrier(num_arrivals=2, num_barriers=CONSUMERS * SLOTS),
-            released=cluster_barrier if plan.cluster_size > 1 else plgpu.Barrier(num_barriers=SLOTS),
+            loaded=loaded,
+            released=released,
             staging=hopper.swizzled((CONSUMERS, TILE, TILE), a.dtype),
             addend_loaded=plgpu.Barrier(num_barriers=CONSUMERS),
         ),
@@ -128,22 +114,20 @@ def symmetric_matmul(a: jax.Array, b: jax.Array, polynomial: jax.Array, transpos
     )(a, b, polynomial)
 
 
-def _load(plan: Plan, scratch: Scratch, turn: jax.Array, a: Ref, b: Ref, transpose: bool) -> None:
+def _load(plan: Plan, relay: Relay, scratch: Scratch, a: Ref, b: Ref, transpose: bool, turn: jax.Array) -> None:
     """Stream one tile's operands. Partners in the same row each fetch half of `a` for both."""
     block = lax.axis_index("block")
     tile, partner = plan.tile(turn, block), plan.tile(turn, 1 - block)
 
     @pl.loop(0, plan.steps)
     def _(step: jax.Array) -> None:
-        slot = plan.slot(turn, step)
-        loaded = scratch.loaded.at[lax.rem(turn, CONSUMERS) * SLOTS + slot]
+        slot, loaded = relay.reserve(turn, step)
 
         def copy(source: Ref, start: jax.Array, slots: Ref, among: str | None = None) -> None:
             window = pl.ds(start, TILE), pl.ds(step * STEP, STEP)
             piece = source.at[tile.matrix, *(window[::-1] if transpose else window)]
             plgpu.copy_gmem_to_smem(piece, slots.at[slot], loaded, collective_axes=among)
 
-        pl.when(turn * plan.steps + step >= SLOTS)(lambda: plgpu.barrier_wait(scratch.released.at[slot]))
         copy_a = functools.partial(copy, a, tile.row, scratch.a)
         if plan.cluster_size == 1:
             copy_a()
@@ -153,25 +137,15 @@ def _load(plan: Plan, scratch: Scratch, turn: jax.Array, a: Ref, b: Ref, transpo
 
 
 def _evaluate(
-    plan: Plan, scratch: Scratch, turn: jax.Array, tile: Tile, a: Ref, polynomial: Ref, transpose: bool
+    relay: Relay, scratch: Scratch, turn: jax.Array, tile: Tile, a: Ref, polynomial: Ref, transpose: bool
 ) -> jax.Array:
     """One tile of the polynomial, in float32."""
     consumer = lax.axis_index("warpgroup")
     addend, addend_loaded = scratch.staging.at[consumer], scratch.addend_loaded.at[consumer]
 
-    def multiply(accumulator: Ref) -> jax.Array:
-        @pl.loop(0, plan.steps)
-        def _(step: jax.Array) -> None:
-            slot = plan.slot(turn, step)
-            plgpu.barrier_wait(scratch.loaded.at[consumer * SLOTS + slot])
-            left, right = scratch.a.at[slot], scratch.b.at[slot]
-            plgpu.wgmma(accumulator, *((left.T, right) if transpose else (left, right.T)))
-            plgpu.wgmma_wait(1)  # for the step before to have read its slot
-            pl.when(step > 0)(lambda: plgpu.barrier_arrive(scratch.released.at[plan.slot(turn, step - 1)]))
-
-        product = accumulator[...]
-        plgpu.barrier_arrive(scratch.released.at[plan.slot(turn, plan.steps - 1)])
-        return product
+    def operands(slot: jax.Array) -> tuple[Ref, Ref]:
+        left, right = scratch.a.at[slot], scratch.b.at[slot]
+        return (left.T, right) if transpose else (left, right.T)
 
     def load_addend() -> None:
         plgpu.copy_gmem_to_smem(_window(a, tile.matrix, tile.row, tile.column), addend, addend_loaded)
@@ -188,7 +162,7 @@ def _evaluate(
     square = a.shape[1] == a.shape[2]
     if square:
         pl.when(linear != 0)(load_addend)
-    value = quadratic * pl.run_scoped(multiply, plgpu.ACC((TILE, TILE), jnp.float32))
+    value = quadratic * relay.multiply(turn, (TILE, TILE), operands)
     if square:
         value = lax.cond(linear != 0, add_linear, lambda value: value, value)
     return lax.cond(tile.row == tile.column, add_constant, lambda value: value, value)
