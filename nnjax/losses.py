@@ -10,6 +10,7 @@ import pallas_kernels
 from nnjax.checks import check_fraction, check_shape
 from nnjax.ops import float_dtype, take_rows, widen
 from nnjax.value_checks import checked_positive
+from pallas_kernels.partitioning import under_explicit_axes
 
 __all__ = ["Total", "cross_entropy", "cross_entropy_total", "linear_cross_entropy", "linear_cross_entropy_total", "mse"]
 
@@ -80,7 +81,8 @@ def cross_entropy_total(
         ruled_out = (labels == 0) & (shifted == -jnp.inf)  # 0·log 0 is 0.
         losses = (labels * (log_total - jnp.where(ruled_out, 0, shifted))).sum(-1, keepdims=True)
     else:
-        losses = log_total - (jnp.take_along_axis(logits, labels, -1, mode="clip") - peak)
+        own = under_explicit_axes(jnp.take_along_axis, "m_", "m_", logits, labels, axis=-1, mode="clip")
+        losses = log_total - (own - peak)
         losses *= jnp.where(scored & ((labels < 0) | (labels >= logits.shape[-1])), jnp.nan, 1)
     if label_smoothing:
         losses = (1 - label_smoothing) * losses + label_smoothing * (log_total - shifted.mean(-1, keepdims=True))

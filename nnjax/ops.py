@@ -25,6 +25,7 @@ from pallas_kernels import (
 )
 from pallas_kernels.attention.api import narrow_ids
 from pallas_kernels.feed_forward.reference import ACTIVATIONS
+from pallas_kernels.partitioning import under_explicit_axes
 
 __all__ = [
     "RopeScaling",
@@ -91,10 +92,12 @@ def per_feature(vector: Float[Array, " width"], like: Float[Array, "... width"])
 
 def take_rows(table: Array, ids: Int[Array, "..."]) -> Array:
     """`table[ids]`, and NaN for an id outside the table."""
-    # Under explicit mesh axes, a gather must be told that its rows stay with their ids.
-    sharding = jax.typeof(ids).sharding if any(jax.typeof(ids).sharding.spec) else None
-    rows = jnp.asarray(table).at[ids]
-    return rows.get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False, out_sharding=sharding)
+    whole = "_" * table.ndim
+    return under_explicit_axes(_take_rows, ("m", whole), "m" + whole[1:], ids, jnp.asarray(table))
+
+
+def _take_rows(ids: Array, table: Array) -> Array:
+    return table.at[ids].get(mode="fill", fill_value=jnp.nan, wrap_negative_indices=False)
 
 
 def activate(name: str, x: Array) -> Array:

@@ -1,14 +1,14 @@
-"""How the devices of a mesh share a kernel, which the compiler cannot see into.
+"""How the devices of a mesh share an operation, such as a kernel that the compiler cannot see into.
 
 An array's axes are described by a string with one letter for each. Axes with equal letters are split alike, and those
 marked "_" stay whole. A result that lacks one of the arguments' letters is a sum over that axis. An argument that
-is added to such a sum names that letter after a "+", so that only one device adds it. `granules` gives, for
-each letter, what a device's share of every such axis must be a multiple of.
+is added to such a sum names that letter after a "+", so that only one device adds it.
 """
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+import string
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -36,29 +36,46 @@ def _may_be_split(x: jax.Array) -> bool:
 
 
 def under_explicit_axes(
-    function: Callable[..., Any], argument_axes: Any, result_axes: Any, granules: Mapping[str, int], *arguments: Any
+    function: Callable[..., Any], argument_axes: Any, result_axes: str, /, *arguments: Any, **options: Hashable
 ) -> Any:
-    """Give each device its share, as the arguments' types state it."""
-    types = [jax.typeof(x) for x in jax.tree.leaves(arguments)]
-    mesh = next((x.sharding.mesh for x in types if x.sharding.mesh.explicit_axes), None)
+    """Give each device its share, as the arguments' types state it. "m" is all the first argument's leading axes.
+
+    Any function may be shared so, for `jax.numpy` refuses many shardings as ambiguous that the letters settle.
+    """
+    arrays = jax.tree.leaves(arguments)
+    mesh = next((mesh for x in arrays if (mesh := jax.typeof(x).sharding.mesh).explicit_axes), None)
     if mesh is None:
-        return function(*vary_together(arguments))
-    axes = _for_each_array(argument_axes, arguments)
-    split = _split(types, jax.tree.leaves(axes), granules, mesh)
-    specs, result_specs = jax.tree.map(functools.partial(_spec, split), (axes, result_axes))
+        return function(*arguments, **options)
+    axes = [*jax.tree.leaves(_for_each_array(argument_axes, arguments)), result_axes]
+    leading = string.digits[: arrays[0].ndim - len(axes[0]) + 1]
+    *axes, result_axes = (letters.replace("m", leading) for letters in axes)
+    return _in_shares(function, tuple(options.items()), tuple(axes), result_axes, mesh, arguments)
 
-    def local(*shards: Any) -> Any:
-        return _summed(split, result_axes, function(*vary_together(_added_once(split, axes, shards))))
 
-    arguments = jax.tree.map(lambda x, spec: jax.reshard(x, NamedSharding(mesh, spec)), arguments, specs)
+@functools.partial(jax.jit, static_argnums=range(5))  # Outside jit, shard_map is slow and needs jax.set_mesh.
+def _in_shares(
+    function: Callable[..., Any], options: tuple, axes: tuple[str, ...], result_axes: str, mesh: Any, arguments: tuple
+) -> Any:
+    arrays, structure = jax.tree.flatten(arguments)
+    split = _split(map(jax.typeof, arrays), axes, {}, mesh)
+    specs, result_spec = tuple(_spec(split, letters) for letters in axes), _spec(split, result_axes)
+
+    def local(*shards: jax.Array) -> Any:
+        own = jax.tree.unflatten(structure, _added_once(split, axes, shards))
+        return _summed(split, result_axes, function(*own, **dict(options)))
+
+    arrays = [jax.reshard(x, NamedSharding(mesh, spec)) for x, spec in zip(arrays, specs, strict=True)]
     names = set(mesh.explicit_axes)
-    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=result_specs, axis_names=names)(*arguments)
+    return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=result_spec, axis_names=names)(*arrays)
 
 
 def under_auto_axes(
     function: Callable[..., Any], argument_axes: Any, result_axes: Any, granules: Mapping[str, int], *arguments: Any
 ) -> Any:
-    """Shardings are known only to the compiler, which asks how to split the call."""
+    """Shardings are known only to the compiler, which asks how to split the call.
+
+    `granules` gives, for some letters, what a device's share of every such axis must be a multiple of.
+    """
     operands, structure = jax.tree.flatten(arguments)
     if not _may_be_split(operands[0]):
         return function(*arguments)
@@ -112,7 +129,7 @@ def _for_each_array(axes: Any, arrays: Any) -> Any:
     return jax.tree.map(lambda letters, tree: jax.tree.map(lambda _: letters, tree), axes, arrays)
 
 
-def _split(arrays: Any, axes: list[str], granules: Mapping[str, int], mesh: Any) -> Split:
+def _split(arrays: Any, axes: Sequence[str], granules: Mapping[str, int], mesh: Any) -> Split:
     """Each letter is split as the first array that has it is, less the mesh axes that an earlier letter took.
 
     It stays whole unless all of its axes divide well, which may differ in size: keys have fewer heads than queries.
@@ -127,7 +144,7 @@ def _split(arrays: Any, axes: list[str], granules: Mapping[str, int], mesh: Any)
         if letter not in split:
             names = names if isinstance(names, tuple) else (names,) if names else ()
             free = tuple(name for name in names if name not in sum(split.values(), ()))
-            unit = granules[letter] * math.prod(mesh.shape[name] for name in free)
+            unit = granules.get(letter, 1) * math.prod(mesh.shape[name] for name in free)
             split[letter] = () if any(size % unit for other, size, _ in found if other == letter) else free
     return split
 

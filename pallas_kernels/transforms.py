@@ -8,12 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.partitioning import under_auto_axes, under_explicit_axes, unless_mapped, vary_together
+from pallas_kernels.partitioning import under_auto_axes, unless_mapped, vary_together
 
 
 @dataclasses.dataclass(frozen=True)
 class Fused:
-    """A function with passes of its own. The axes, in `partitioning`'s letters, are prefixes of their trees."""
+    """A function with passes of its own. The axes, in `partitioning`'s letters, are prefixes of their trees.
+
+    They serve under Auto mesh axes. Explicit ones are taken apart before a backend is chosen.
+    """
 
     forward: Callable[..., tuple[Any, Any]]
     """From the arguments to the result and what `backward` needs besides."""
@@ -22,7 +25,7 @@ class Fused:
     argument_axes: tuple
     result_axes: Any
     saved_axes: Any
-    granules: Mapping[str, int]
+    granules: Mapping[str, int] = dataclasses.field(default_factory=dict)
     primal: Callable[..., Any] | None = None
     """The result alone, if XLA cannot leave out the rest of `forward` itself."""
     plain_backward: bool = False
@@ -43,7 +46,7 @@ class Fused:
         primal = self.primal or (lambda *arguments: self.forward(*arguments)[0])
         call = jax.custom_vjp(shared(primal, self.argument_axes, self.result_axes))
         call.defvjp(saving_forward, lambda residuals, d_result: backward(residuals[0], residuals[1], d_result))
-        return under_explicit_axes(call, self.argument_axes, self.result_axes, self.granules, *arguments)
+        return call(*vary_together(arguments))
 
     def on_hopper_or(self, reference: Callable[..., Any], automatic: bool) -> "Fused":
         """With `reference` in the kernels' place wherever `hopper_or` needs one. It saves nothing, and recomputes."""

@@ -91,8 +91,8 @@ class TransformerEncoder:
             check_shape("mask", mask.shape, *x.shape[:2])
             x = jnp.where(mask[..., None], x, 0)
         if self.class_embedding is not None:
-            token = self.class_embedding.embedding[None].astype(ops.float_dtype(x))
-            x = jnp.concatenate([token + jnp.zeros_like(x[:, :1]), x], axis=1)
+            token = ops.take_rows(self.class_embedding.embedding, jnp.zeros((1, 1), int)).astype(ops.float_dtype(x))
+            x = jnp.concatenate([jnp.where(True, token, x[:, :1]), x], axis=1)  # `where` gives it the sharding of x
             mask = None if mask is None else jnp.pad(mask, [(0, 0), (1, 0)], constant_values=True)
         segment_ids = None if mask is None else jnp.where(mask, 0, -1)
         x = self.position_embedding(x, None if mask is None else jnp.maximum(mask.cumsum(1) - 1, 0))

@@ -18,8 +18,6 @@ from pallas_kernels.attention.mask import Mask
 from pallas_kernels.partitioning import under_auto_axes, under_explicit_axes, vary_together
 from pallas_kernels.transforms import nothing_saved
 
-_GRANULES = {"b": 1, "h": 1}
-
 
 def differentiable(
     passes: ModuleType,
@@ -82,7 +80,7 @@ def on_each_device(attend: Callable[..., jax.Array], q: jax.Array, k: jax.Array,
     if k.shape[2] > 1 and k.shape[2] % shards:  # some devices share a key head, so each gets a copy
         copies, whole_heads = shards // math.gcd(shards, k.shape[2]), sharding.update(spec=jax.P(sharding.spec[0]))
         k, v = (jnp.repeat(x, copies, 2, out_sharding=whole_heads) for x in (k, v))
-    return under_explicit_axes(attend, _letters, _letters(q), _GRANULES, q, k, v, mask)
+    return under_explicit_axes(lambda *shards: attend(*vary_together(shards)), _letters, _letters(q), q, k, v, mask)
 
 
 def _letters(x: Any) -> str:
@@ -98,7 +96,7 @@ def _independent(function: Callable[..., Any]) -> Callable[..., Any]:
     @jax.custom_batching.custom_vmap
     def call(*arguments: Any) -> Any:
         with jax.enable_x64(False):  # kernels index with int32
-            return vary_together(under_auto_axes(function, _letters, _letters, _GRANULES, *arguments), arguments[0])
+            return vary_together(under_auto_axes(function, _letters, _letters, {}, *arguments), arguments[0])
 
     @call.def_vmap
     def _(size: int, batched: Any, *arguments: Any) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ from pallas_kernels.feed_forward import reference
 from pallas_kernels.feed_forward.reference import ACTIVATIONS
 from pallas_kernels.linear.api import as_rows, cast, check_projections, projection_refusal
 from pallas_kernels.linear.reference import Projection
+from pallas_kernels.partitioning import under_explicit_axes
 from pallas_kernels.transforms import Fused
 
 
@@ -42,13 +43,31 @@ def feed_forward(
     check_projections(x, projections, None)
     for kernel, _ in projections:
         check_projections(jax.ShapeDtypeStruct((*x.shape[:-1], kernel.shape[1]), x.dtype), [down], residual)
-    refusal = projection_refusal(x, [*projections, down], residual, implementation)
+    options = {"activation": activation, "fp8": fp8, "implementation": implementation}
+    return under_explicit_axes(
+        _on_one_device, *_axes(projections), x, cast(projections, x), *cast([down], x), residual, **options
+    )
+
+
+def _on_one_device(
+    x: jax.Array,
+    projections: list[Projection],
+    down: Projection,
+    residual: jax.Array | None,
+    activation: str,
+    fp8: bool,
+    implementation: str | None,
+) -> jax.Array:
     function: Callable[..., jax.Array] = reference.feed_forward
+    refusal = projection_refusal(x, [*projections, down], residual, implementation)
     if backends.choose(implementation, {"hopper": refusal}) == "hopper":
         function = functools.partial(_fused, fp8=fp8, automatic=not implementation)
-    residual = None if residual is None else as_rows(residual)
-    y = function(as_rows(x), cast(projections, x), *cast([down], x), residual, activation)
+    y = function(as_rows(x), projections, down, None if residual is None else as_rows(residual), activation)
     return y.reshape(*x.shape[:-1], y.shape[1])
+
+
+def _axes(projections: list[Projection]) -> tuple[tuple, str]:
+    return ("m_", [("_n", "n")] * len(projections), ("n_", "_+n"), "m_+n"), "m_"
 
 
 @functools.partial(jax.jit, static_argnames=("activation", "fp8", "automatic"))
@@ -67,10 +86,9 @@ def _fused(
     fused = Fused(
         forward,
         functools.partial(hopper.backward, fp8=fp8),
-        argument_axes=("m_", [("_n", "n")] * len(projections), ("n_", "_+n"), "m_+n"),
-        result_axes="m_",
+        *_axes(projections),
         saved_axes="mn",
-        granules={"m": 1, "n": 64},
+        granules={"n": 64},
         primal=lambda *arguments: forward(*arguments, saving=False)[0],
     )
     plain = functools.partial(reference.feed_forward, activation=activation)

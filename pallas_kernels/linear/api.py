@@ -1,7 +1,7 @@
 """The public call: check the arguments and choose a backend."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from pallas_kernels import backends
 from pallas_kernels.linear import reference
 from pallas_kernels.linear.reference import Projection
+from pallas_kernels.partitioning import under_explicit_axes
 from pallas_kernels.transforms import Fused
 
 
@@ -29,12 +30,23 @@ def linear(
         implementation: "hopper" or "reference"; None picks the fastest that serves the call.
     """
     check_projections(x, projections, residual)
-    backend = backends.choose(implementation, {"hopper": projection_refusal(x, projections, residual, implementation)})
-    function = (
-        reference.linear if backend == "reference" else functools.partial(_fused, fp8=fp8, automatic=not implementation)
-    )
-    outputs = function(as_rows(x), cast(projections, x), None if residual is None else as_rows(residual))
+    options = {"fp8": fp8, "implementation": implementation}
+    return under_explicit_axes(_on_one_device, *_axes(projections), x, cast(projections, x), residual, **options)
+
+
+def _on_one_device(
+    x: jax.Array, projections: list[Projection], residual: jax.Array | None, fp8: bool, implementation: str | None
+) -> list[jax.Array]:
+    function: Callable[..., list[jax.Array]] = reference.linear
+    refusal = projection_refusal(x, projections, residual, implementation)
+    if backends.choose(implementation, {"hopper": refusal}) == "hopper":
+        function = functools.partial(_fused, fp8=fp8, automatic=not implementation)
+    outputs = function(as_rows(x), projections, None if residual is None else as_rows(residual))
     return [y.reshape(*x.shape[:-1], y.shape[1]) for y in outputs]
+
+
+def _axes(projections: Sequence[Projection]) -> tuple[tuple, str]:
+    return ("mk", [("kn", "n+k")] * len(projections), "mn+k"), "mn"
 
 
 def as_rows(x: jax.Array) -> jax.Array:
@@ -82,9 +94,8 @@ def _fused(
     fused = Fused(
         lambda x, projections, residual: (hopper.forward(x, projections, residual, fp8), ()),
         functools.partial(hopper.backward, fp8=fp8),
-        argument_axes=("mk", [("kn", "n+k")] * len(projections), "mn+k"),
-        result_axes="mn",
+        *_axes(projections),
         saved_axes=(),
-        granules={"m": 1, "k": 64, "n": 64},
+        granules={"k": 64, "n": 64},
     )
     return fused.on_hopper_or(reference.linear, automatic)(x, projections, residual)

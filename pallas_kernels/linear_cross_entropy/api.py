@@ -7,11 +7,13 @@ import jax.numpy as jnp
 
 from pallas_kernels import backends
 from pallas_kernels.linear_cross_entropy import chunks, reference
+from pallas_kernels.partitioning import under_explicit_axes
 from pallas_kernels.transforms import Fused, hopper_or
 
 # A chunk holds this many logits, or else this many rows: each chunk also adds to the whole of the kernel's gradient.
 CPU_CHUNK = 2**22, 256
 ACCELERATOR_CHUNK = 2**29, 2048
+_AXES = ("m_", "__", "_", "m"), ""
 
 
 def linear_cross_entropy(
@@ -41,6 +43,18 @@ def linear_cross_entropy(
             f"Expected hidden [..., width], kernel [width, classes], labels [...] and bias [classes], but they are "
             f"{', '.join('None' if x is None else str(list(x.shape)) for x in (hidden, kernel, labels, bias))}."
         )
+    options = {"fp8": fp8, "implementation": implementation}
+    return under_explicit_axes(_on_one_device, *_AXES, hidden, kernel, bias, labels, **options)
+
+
+def _on_one_device(
+    hidden: jax.Array,
+    kernel: jax.Array,
+    bias: jax.Array | None,
+    labels: jax.Array,
+    fp8: bool,
+    implementation: str | None,
+) -> jax.Array:
     refusal = backends.fused_refusal(hidden, implementation or "any size", [len(kernel)], 8)
     if implementation is None and labels.size * kernel.shape[1] < 8 * backends.FUSE_FROM:
         refusal = "there are too few logits"
@@ -48,7 +62,8 @@ def linear_cross_entropy(
         refusal = "it compares labels in float32, which holds 2²⁴ classes"
     backend = backends.choose(implementation, {"hopper": refusal, "xla": None})
     logits, rows = CPU_CHUNK if backends.target() == "cpu" else ACCELERATOR_CHUNK
-    return _total(hidden, kernel, bias, labels, max(logits // kernel.shape[1], rows), backend, fp8, not implementation)
+    most_rows = max(logits // kernel.shape[1], rows)
+    return _total(hidden, kernel, bias, labels, most_rows, backend, fp8, not implementation)
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5, 6, 7))
@@ -77,10 +92,8 @@ def _total(
     fused = Fused(
         functools.partial(chunks.forward, score=score, most_rows=most_rows, class_multiple=multiple),
         lambda arguments, saved, d_total: (*chunks.backward(saved, d_total, arguments[:3]), None),
-        argument_axes=("m_", "__", "_", "m"),
-        result_axes="",
+        *_AXES,
         saved_axes=("m_", "__", "_"),
-        granules={"m": 1},
         plain_backward=True,
     )
     return fused(*arguments)

@@ -9,7 +9,10 @@ import jax.numpy as jnp
 
 from pallas_kernels import backends
 from pallas_kernels.norm import reference
+from pallas_kernels.partitioning import under_explicit_axes
 from pallas_kernels.transforms import Fused
+
+_AXES = ("m_", "_", "_"), "m_"
 
 
 def residual_norm(
@@ -40,13 +43,27 @@ def residual_norm(
     for name, vector in (("scale", scale), ("bias", bias)):
         if vector is not None and (vector.ndim != 1 or vector.shape != x.shape[-1:]):
             raise ValueError(f"{name} has shape {list(vector.shape)}, but x {list(x.shape)} needs one value a feature.")
+    if isinstance(eps, jax.core.Tracer):
+        backends.choose(implementation, {"hopper": "eps must be a constant"})
+        return x, reference.norm(x, scale, bias, eps, centre)
+    options = {"eps": float(eps), "centre": centre, "residual": residual, "implementation": implementation}
+    return under_explicit_axes(_on_one_device, *_AXES, x, scale, bias, **options)
+
+
+def _on_one_device(
+    x: jax.Array,
+    scale: jax.Array,
+    bias: jax.Array | None,
+    eps: float,
+    centre: bool,
+    residual: bool,
+    implementation: str | None,
+) -> tuple[jax.Array, jax.Array]:
     width, rows = x.shape[-1], math.prod(x.shape[:-1])
     refusal = backends.rows_refusal(rows, width) or backends.fused_refusal(x, implementation, [width], 64)
-    if isinstance(eps, jax.core.Tracer):
-        refusal = "eps must be a constant"
     if backends.choose(implementation, {"hopper": refusal}) == "reference":
         return x, reference.norm(x, scale, bias, eps, centre)
-    stream, y = _fused(x.reshape(rows, width), scale, bias, float(eps), centre, residual, not implementation)
+    stream, y = _fused(x.reshape(rows, width), scale, bias, eps, centre, residual, not implementation)
     return stream.reshape(x.shape) if residual else x, y.reshape(x.shape)
 
 
@@ -60,8 +77,7 @@ def _fused(
     fused = Fused(
         lambda x, *vectors: ((x if residual else None, hopper.forward(x, *vectors, **options)), ()),
         lambda arguments, _, d_results: hopper.backward(*arguments, *d_results, **options),
-        argument_axes=("m_", "_", "_"),
-        result_axes="m_",
+        *_AXES,
         saved_axes=(),
         granules={"m": backends.group_height(x.shape[1])},
     )

@@ -79,9 +79,11 @@ def test_a_mesh_changes_nothing(kind, specs):
     assert specs is SHARDED_WEIGHTS or "all-gather" not in compiled.as_text()
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize(("key_width", "shares"), [(256, 4), (128, 1)])
-def test_projections_are_split_only_if_the_narrowest_stays_wide_enough(kind, key_width, shares, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "key_width", "shares"),
+    [(AxisType.Auto, 256, 4), (AxisType.Auto, 128, 1), (AxisType.Explicit, 256, 4), (AxisType.Explicit, 128, None)],
+)
+def test_the_kernel_gets_no_share_that_is_too_narrow(kind, key_width, shares, monkeypatch):
     from pallas_kernels.linear import hopper
 
     mesh = jax.make_mesh((4,), ("columns",), (kind,), devices=jax.devices("cpu"))
@@ -96,9 +98,10 @@ def test_projections_are_split_only_if_the_narrowest_stays_wide_enough(kind, key
         return linear(x, *((kernel, None) for kernel in kernels))
 
     monkeypatch.setattr(hopper, "forward", watched)
+    jax.clear_caches()  # or a share of the same size need not be traced again
     with assume_target("hopper"), jax.set_mesh(mesh):
         actual = jax.jit(project)(jax.device_put(kernels, P(None, "columns")))
-    assert seen[-1] == [width // shares for width in widths]
+    assert seen[-1:] == ([[width // shares for width in widths]] if shares else [])
     assert_close("hopper", actual, [np.float64(x) @ np.float64(kernel) for kernel in kernels])
 
 
