@@ -178,6 +178,14 @@ def load_columns(source: Ref) -> jax.Array:
     return plgpu.load(source, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
 
 
+def store_narrow(target: Ref, value: jax.Array) -> None:
+    """Write to global memory in pieces of any size. From jax 0.12, an assignment refuses those under a sector."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(target, value, optimized=False)
+    else:
+        target[...] = value
+
+
 def take_ticket(counter: Ref, mailbox: Ref) -> jax.Array:
     """Add one to a counter in global memory and give the whole warpgroup its old value, through `mailbox`.
 

@@ -67,7 +67,7 @@ def project(
     activation: str | None,
 ) -> jax.Array:
     (rows, inputs), outputs, count = x.shape, projections[0][0].shape[1], len(projections)
-    if scale is not None and inputs > WIDEST_NORM:
+    if scale is not None and not CHUNK < inputs <= WIDEST_NORM:  # Mosaic finds no layout for a single chunk
         x, scale, shift = norm(x, scale, shift, eps, shift is not None), None, None
     plan = Plan.choose(rows, inputs, outputs, count, scale is not None)
     grid, depth = (outputs // ROWS, pl.cdiv(rows, plan.rows)), plan.chunks * CHUNK

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import backends
-from pallas_kernels.hopper import Ref
+from pallas_kernels.hopper import Ref, store_narrow
 from pallas_kernels.hopper_rows import Rows
 
 E4M3 = jnp.float8_e4m3fn
@@ -21,7 +21,9 @@ def quantize(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     def kernel(rounded: Ref, factors: Ref, x: Ref) -> None:
         def step(own: Any, _: None) -> None:
-            rounded[own], factors[own] = _round(rows.load(x.at[own]), rows.along)
+            values, own_factors = _round(rows.load(x.at[own]), rows.along)
+            store_narrow(rounded.at[own], values)
+            store_narrow(factors.at[own], own_factors)
 
         rows.fold(step, None)
 

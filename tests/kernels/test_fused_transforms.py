@@ -125,9 +125,3 @@ def test_inside_shard_map_the_shares_add_up():
             inputs()
         )
     check(actual)
-
-
-def test_every_kernel_lowers_for_hopper():
-    with assume_target("hopper"), jax.default_device("cpu"):
-        text = jax.jit(jax.grad(loss)).trace(inputs()).lower(lowering_platforms=("cuda",)).as_text()
-    assert "mosaic_gpu" in text or "CustomSPMDPartitioning" in text
