@@ -106,10 +106,10 @@ def sum_on_the_side(plan: Plan, refs: SimpleNamespace, turn: jax.Array) -> None:
 
     def sum_chunk(matrix: Ref, target: Ref, chunk: jax.Array) -> None:
         own, arrived = pl.ds(chunk * CHUNK, CHUNK), refs.fetched.at[consumer * plan.staged]
-        plgpu.commit_smem()
         plgpu.copy_gmem_to_smem(matrix.at[rows, own], refs.staging.untiled.at[consumer, 0], arrived)
         plgpu.barrier_wait(arrived)
         value = plgpu.load(refs.staging.tiled.at[consumer, 0], layout=plgpu.Layout.WGMMA).astype(jnp.float32)
+        plgpu.commit_smem()  # orders this read before the copy engine's next write, here or in the next turn
         target[down, own] = hopper.sum_columns(value, refs.column_scratch.at[consumer])
 
     for matrix, target in zip(refs.summed, refs.results.side_sums, strict=True):

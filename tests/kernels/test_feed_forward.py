@@ -22,7 +22,7 @@ def oracle(activation, x, projections, down, d_out):
 @pytest.mark.parametrize(
     ("implementation", "activation", "rows", "width", "hidden", "biases"),
     [
-        *cases("gelu_tanh", 300, 128, 192, [True], interpret=True),
+        *cases("gelu_tanh", 600, 128, 192, [True], interpret=True),  # a consumer takes a second turn
         *cases("silu", 130, 64, 128, [False, True], interpret=True),
         *cases("gelu_erf", 1, 64, 64, [True]),
         *cases("quick_gelu", 4500, 448, 1344, [False], plain=()),
@@ -44,16 +44,20 @@ def test_both_passes_match_the_formulas(implementation, activation, rows, width,
         for b in biases
     ]
 
-    def call(x, projections, down):
+    down_bias = draw(implementation, rng, width) if biases[-1] else None
+
+    def call(x, projections, down, down_bias):
         gate = projections[0] if len(projections) == 2 else None
         return feed_forward(
-            x, projections[-1], (down, None), activation=activation, gate=gate, implementation=implementation
+            x, projections[-1], (down, down_bias), activation=activation, gate=gate, implementation=implementation
         )
 
     with running(implementation):
-        out, pullback = jax.vjp(call, x, projections, down)
-        actual = jax.block_until_ready((call(x, projections, down), out, pullback(d_out)))
+        out, pullback = jax.vjp(call, x, projections, down, down_bias)
+        actual = jax.block_until_ready((call(x, projections, down, down_bias), out, pullback(d_out)))
     out, gradients = oracle(activation, *exact((x, projections, down, d_out)))
+    if biases[-1]:
+        out, gradients = out + exact(down_bias), (*gradients, exact(d_out).sum(0))
     assert_close(implementation, actual, (out, out, gradients))
 
 
