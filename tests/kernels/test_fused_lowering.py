@@ -7,17 +7,11 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_kernels
-from pallas_kernels import assume_target, partitioning
+from pallas_kernels import assume_target
 from pallas_kernels.decode_linear.api import decode_linear
 from pallas_kernels.product.fp8 import quantize
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(autouse=True)
-def _one_device(monkeypatch):
-    """With several, a kernel is lowered only once the compiler has split the call."""
-    monkeypatch.setattr(partitioning, "_may_be_split", lambda x: False)
 
 
 def like(*shape, dtype=jnp.bfloat16):
