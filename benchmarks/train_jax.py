@@ -16,6 +16,7 @@ from nnjax.models import ModelConfig, build_model
 from nnjax.training import Layout, classification, next_token
 from nnjax.training.optimizer import OptimizerConfig
 from nnjax.training.step import State, make_train_step, split
+from pallas_kernels.compiling import compiling_kernels
 
 
 def ours(case: Case, optimizer: str = "muon_adamw", **model_options: Any) -> Step:
@@ -117,7 +118,8 @@ def _warmed(step: Any, state: Any, arguments: tuple[Any, ...], loss_of: Callable
     """Compiling includes tracing. Memory is the compiler's count of the arguments and all temporary arrays."""
     jax.block_until_ready(state)
     start = time.perf_counter()
-    compiled = step.lower(state, *arguments).compile()
+    with compiling_kernels(lowered := step.lower(state, *arguments)):
+        compiled = lowered.compile()
     seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
 
     def call() -> Any:

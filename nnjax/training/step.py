@@ -45,8 +45,8 @@ def make_train_step(
     *,
     seed: int = 0,
     accumulate: int = 1,
-) -> Callable[[State, Any, int], tuple[State, Outcome]]:
-    """One update, which reuses the memory of the state."""
+) -> jax.stages.Wrapped:
+    """One update, from `(state, batch, step)` to `(state, outcome)`, which reuses the memory of the state."""
 
     def gradient(weights: Weights, batch: Any, key: jax.Array) -> tuple[Any, Total, Any]:
         def score(params: Any) -> tuple[jax.Array, tuple[Total, Any]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from nnjax.metrics import Metrics
 from nnjax.sharding import Layout, snapshot
 from nnjax.training.objectives import Objective
 from nnjax.training.step import Outcome, State, Weights, has_finite_norm, make_eval_step, make_train_step, split
+from pallas_kernels.compiling import compiling_kernels
 
 
 class Trainer:
@@ -35,6 +37,7 @@ class Trainer:
         graph = nnx.graphdef(model)
         self._train_step = make_train_step(graph, optimizer, objective, layout, seed=seed, accumulate=accumulate)
         self._eval_step = make_eval_step(graph, objective, layout)
+        self._compiled = False
 
     def start(self) -> None:
         # Copies, since a clone or another block may share the arrays. Placing alone may share them too.
@@ -52,7 +55,10 @@ class Trainer:
 
     def step(self, batch: Any, step: int) -> Outcome:
         """Returns before the devices have finished. `Layout.share_out` must have placed the batch."""
-        self._state, outcome = self._train_step(self._state, batch, step)
+        arguments = self._state, batch, step
+        with nullcontext() if self._compiled else compiling_kernels(self._train_step.lower(*arguments)):
+            self._state, outcome = self._train_step(*arguments)  # which reuses the lowering
+        self._compiled = True
         return outcome
 
     def evaluate(self, batches: Iterable[Any]) -> Metrics:

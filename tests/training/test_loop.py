@@ -39,6 +39,12 @@ def test_reports_and_updates_follow_gradient_descent():
     assert_close(model.weight[...], weights[-1])
 
 
+def test_the_step_is_lowered_once(caplog):
+    with jax.log_compiles():
+        fit(Scalar(), optax.sgd(0.25), squared_error, lambda step: np.ones(4), steps=3)
+    assert sum("MLIR module conversion jit(train_step)" in message for message in caplog.messages) == 1
+
+
 def test_each_step_and_seed_has_its_own_key():
     def draws(seed):
         def objective(model, batch, key):
