@@ -29,9 +29,9 @@ def vary_together(tree: Any, *others: Any) -> Any:
     return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(axes - varying(x)), to="varying"), tree) if axes else tree
 
 
-def _may_be_split(x: jax.Array) -> bool:
-    """Whether the compiler might spread `x` over devices."""
-    several = jax.device_count() > 1 or jax.typeof(x).sharding.mesh.size > 1
+def _may_be_split(arrays: Sequence[jax.Array]) -> bool:
+    """Whether the compiler might spread these over devices."""
+    several = jax.device_count() > 1 or any(jax.typeof(x).sharding.mesh.size > 1 for x in arrays)
     return several and not jax.sharding.get_abstract_mesh().manual_axes
 
 
@@ -77,7 +77,7 @@ def under_auto_axes(
     `granules` gives, for some letters, what a device's share of every such axis must be a multiple of.
     """
     operands, structure = jax.tree.flatten(arguments)
-    if not _may_be_split(operands[0]):
+    if not _may_be_split(operands):
         return function(*arguments)
     function = jax.jit(function)  # which also keeps constants out of custom_partitioning's sight
     results = jax.eval_shape(function, *arguments)

@@ -98,6 +98,7 @@ def test_the_kernel_gets_no_share_that_is_too_narrow(kind, key_width, shares, mo
         return linear(x, *((kernel, None) for kernel in kernels))
 
     monkeypatch.setattr(hopper, "forward", watched)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)  # as beside one GPU: only the weights tell of the mesh
     jax.clear_caches()  # or a share of the same size need not be traced again
     with assume_target("hopper"), jax.set_mesh(mesh):
         actual = jax.jit(project)(jax.device_put(kernels, P(None, "columns")))
