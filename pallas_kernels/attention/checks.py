@@ -65,10 +65,12 @@ class Call(NamedTuple):
 
     def refusals(self) -> dict[str, str | None]:
         """Why each backend cannot serve the call, or None; fastest first."""
-        kernels = {"hopper": self._hopper_refusal(), "cudnn": self._cudnn_refusal()}
-        if self.q.shape[3] > 128:  # our backward pass runs short of registers there
-            kernels = dict(reversed(kernels.items()))
-        return kernels | {"tpu": self._tpu_refusal(), "xla": None}
+        return {
+            "hopper": self._hopper_refusal(),
+            "cudnn": self._cudnn_refusal(),
+            "tpu": self._tpu_refusal(),
+            "xla": None,
+        }
 
     def _format_refusal(self, widest: int) -> str | None:
         if self.q.dtype not in _HALF:

@@ -48,7 +48,7 @@ def test_errors_name_the_cause(arrays, options, message):
         ("hopper", X, {"causal": True}, "hopper"),
         ("hopper", array(2, 16, 4, 64, dtype=jnp.float32), {}, "xla"),
         ("hopper", array(2, 16, 4, 20), {}, "xla"),
-        ("hopper", array(2, 16, 4, 256), {}, "cudnn"),
+        ("hopper", array(2, 16, 4, 256), {}, "hopper"),
         ("gpu", X, {"causal": True, "window": 4}, "cudnn"),
         ("gpu", X, {"window": 4}, "xla"),
         ("gpu", X, {"deterministic": True}, "xla"),

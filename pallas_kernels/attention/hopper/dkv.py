@@ -35,7 +35,7 @@ def key_gradients(
     heads = k.shape[2] * splits
     group, block_q, one_pass = q.shape[2] // heads, tiling.block_columns, "dq" in wanted
     to_exponent = scale * math.log2(math.e)
-    mask = mask.transposed()
+    mask, kept = mask.transposed(), ("k", "v") if "dk" in wanted else ("k",)
 
     def visit(job: Job, index: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The block and the head of the queries at one step."""
@@ -44,8 +44,9 @@ def key_gradients(
 
     def produce(refs: Refs, job: Job) -> None:
         held = refs.kv_ring.reserve(job.turn)
-        refs.k_tiles.load(refs.k, job.batch, job.row, lax.div(job.head, splits), *held)
-        refs.v_tiles.load(refs.v, job.batch, job.row, lax.div(job.head, splits), *held)
+        for name in kept:
+            tiles, source = getattr(refs, f"{name}_tiles"), getattr(refs, name)
+            tiles.load(source, job.batch, job.row, lax.div(job.head, splits), *held)
 
         @pl.loop(0, job.steps)
         def _(index: jax.Array) -> None:
@@ -69,6 +70,7 @@ def key_gradients(
         def _(index: jax.Array) -> None:
             (block, head), step = visit(job, index), job.step + index
             slot, own = refs.q_ring.receive(step), hopper.unhoisted(held, step)
+            slot = hopper.unhoisted(slot, step) if tiling.stages == 1 else slot
             queries, d_rows = refs.q_tiles.chunks(slot), refs.d_out_tiles.chunks(slot)
             log_normalizer, shift = (refs.statistics.at[slot, row, :block_q] for row in range(2))
             # Products take all of shared memory's bandwidth, so it is read before they start, if registers allow.
@@ -108,11 +110,11 @@ def key_gradients(
 
     ids = masking.allocate_ids(mask, tiling)
     shared = ids | {
-        **dict.fromkeys(("k_tiles", "v_tiles"), tiling.held_tiles(q.dtype)),
+        **{f"{name}_tiles": tiling.held_tiles(q.dtype) for name in kept},
         **dict.fromkeys(("q_tiles", "d_out_tiles"), tiling.streamed_tiles(q.dtype)),
-        "results": tiling.result_tiles(q.dtype, 1 if one_pass or tiling.width > 128 else 2),
+        "results": tiling.result_tiles(q.dtype, 1 if one_pass or tiling.wide else 2),
         "statistics": plgpu.SMEM((tiling.stages, 2, block_q + -block_q % 64), jnp.float32),
-        "kv_ring": Ring.allocate(tiling.held, 2 * tiling.chunks, tiling.consumers),
+        "kv_ring": Ring.allocate(tiling.held, len(kept) * tiling.chunks, tiling.consumers),
         "q_ring": Ring.allocate(tiling.stages, 2 * tiling.chunks + 2 + len(ids), tiling.consumers),
     }
     outputs = {

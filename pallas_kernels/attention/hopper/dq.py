@@ -21,16 +21,16 @@ from pallas_kernels.hopper import ROWS, Ring, per_row
 def query_gradient(
     inputs: dict[str, jax.Array], mask: Mask, reach: jax.Array | None, scale: float, tiling: Tiling
 ) -> tuple[jax.Array, ...]:
-    """dq, and each row's `shift = -Σ out·d_out`, from `q`, `k`, `v`, `out`, `d_out` and `log_normalizer`."""
-    q = inputs["q"]
+    """dq, and each row's `shift`, from `q`, `k`, `v`, `d_out`, `log_normalizer`, and `out` or `shift`."""
+    q, kept = inputs["q"], [name for name in ("q", "d_out", "out") if name in inputs]
     group = q.shape[2] // inputs["k"].shape[2]
     to_exponent = scale * math.log2(math.e)
 
     def produce(refs: Refs, job: Job) -> None:
         key_head = lax.div(job.head, group)
         held = refs.q_ring.reserve(job.turn)
-        for tiles, source in ((refs.q_tiles, refs.q), (refs.d_out_tiles, refs.d_out), (refs.out_tiles, refs.out)):
-            tiles.load(source, job.batch, job.row, job.head, *held)
+        for name in kept:
+            getattr(refs, f"{name}_tiles").load(getattr(refs, name), job.batch, job.row, job.head, *held)
 
         @pl.loop(0, job.steps)
         def _(index: jax.Array) -> None:
@@ -45,16 +45,18 @@ def query_gradient(
         log_normalizer = hopper.load_rows(refs.log_normalizer.at[own_rows])
         refs.total[...] = hopper.full(refs.total.shape, 0)
         held = refs.q_ring.receive(job.turn)
-        queries, d_rows, outs = (
-            x.chunks(held, rows.within_block) for x in (refs.q_tiles, refs.d_out_tiles, refs.out_tiles)
-        )
-        products = (_read(out) * _read(d_row) for out, d_row in zip(outs, d_rows, strict=True))
-        shift = -functools.reduce(jnp.add, (product.sum(1) for product in products))
+        if "out" in kept:
+            pairs = zip(*(x.chunks(held, rows.within_block) for x in (refs.out_tiles, refs.d_out_tiles)), strict=True)
+            shift = -functools.reduce(jnp.add, ((_read(out) * _read(d_row)).sum(1) for out, d_row in pairs))
+        else:
+            shift = hopper.load_rows(refs.shift.at[own_rows])
 
         @pl.loop(0, job.steps)
         def _(index: jax.Array) -> None:
             block, step = job.column_block(index), job.step + index
             slot = refs.kv_ring.receive(step)
+            own, slot = (hopper.unhoisted(x, step) if tiling.wide else x for x in (held, slot))
+            queries, d_rows = (x.chunks(own, rows.within_block) for x in (refs.q_tiles, refs.d_out_tiles))
             keys = refs.k_tiles.chunks(slot)
             refs.d_weights[...] = per_row(shift, rows.shape)
             refs.scores[...] = rows.bias(block, job.head, scale)
@@ -70,23 +72,26 @@ def query_gradient(
         refs.q_ring.release(job.turn)
         dq = refs.total[...] * scale
         refs.results.store(consumer_index(), job.batch, rows.first, job.head, (dq, refs.dq))
-        refs.shift[own_rows] = shift
+        if "out" in kept:
+            refs.shift[own_rows] = shift
 
     ids = masking.allocate_ids(mask, tiling)
     shared = ids | {
-        **dict.fromkeys(("q_tiles", "d_out_tiles", "out_tiles"), tiling.held_tiles(q.dtype)),
+        **{f"{name}_tiles": tiling.held_tiles(q.dtype) for name in kept},
         **dict.fromkeys(("k_tiles", "v_tiles"), tiling.streamed_tiles(q.dtype)),
         "results": tiling.result_tiles(q.dtype, min(tiling.chunks, 2)),
-        "q_ring": Ring.allocate(tiling.held, 3 * tiling.chunks, tiling.consumers),
+        "q_ring": Ring.allocate(tiling.held, len(kept) * tiling.chunks, tiling.consumers),
         "kv_ring": Ring.allocate(tiling.stages, 2 * tiling.chunks + len(ids), tiling.consumers),
     }
     block = (ROWS, tiling.block_columns)
     accumulators = {"scores": block, "d_weights": block, "total": (ROWS, tiling.width)}
     kernel = Kernel("attention_dq", produce, consume, tiling, shared, accumulators, ("kv_ring",))
     inputs = inputs | {"log_normalizer": pad_to_blocks(inputs["log_normalizer"], 2, tiling.block_rows)}
-    outputs = {"dq": jax.ShapeDtypeStruct(q.shape, q.dtype), "shift": tiling.row_statistics(q)}
+    outputs = {"dq": jax.ShapeDtypeStruct(q.shape, q.dtype)}
+    if "out" in kept:
+        outputs["shift"] = tiling.row_statistics(q)
     results = kernel(mask, block_ranges(mask, ROWS, tiling.block_columns, reach), q.shape[2], inputs, outputs)
-    return results["dq"], results["shift"]
+    return results["dq"], (inputs | results)["shift"]
 
 
 def _read(chunk: hopper.Ref) -> jax.Array:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from pallas_kernels.attention.hopper.dkv import key_gradients
 from pallas_kernels.attention.hopper.dq import query_gradient
 from pallas_kernels.attention.hopper.forward import fold
-from pallas_kernels.attention.hopper.tiling import DKV, DQ, FORWARD, ONE_PASS, Tiling, choose_tiling, padded_width
+from pallas_kernels.attention.hopper.tiling import DKV, DQ, DV, FORWARD, ONE_PASS, Tiling, choose_tiling, padded_width
 from pallas_kernels.attention.mask import Mask
 from pallas_kernels.attention.ranges import alibi_reach
 
@@ -38,15 +38,23 @@ def backward(
     log_normalizer, reach = saved
     inputs = {"q": q, "k": k, "v": v, "d_out": d_out, "log_normalizer": log_normalizer}
     if not deterministic and padded_width(q) in ONE_PASS and _keys_per_query(mask) >= ONE_PASS_KEYS:
-        shift = -jnp.sum(out.astype(jnp.float32) * d_out.astype(jnp.float32), -1).swapaxes(1, 2)
-        inputs["shift"] = jnp.pad(shift, ((0, 0), (0, 0), (0, log_normalizer.shape[2] - mask.rows)))
+        inputs["shift"] = _shift(out, d_out, log_normalizer)
         tiling = Tiling(padded_width(q), *ONE_PASS[padded_width(q)])
         return key_gradients(inputs, mask, reach, scale, tiling, ("dq", "dk", "dv"))
 
-    dq, inputs["shift"] = query_gradient(inputs | {"out": out}, mask, reach, scale, choose_tiling(DQ, q, mask))
-    tiling = choose_tiling(DKV, q, mask.transposed())
-    runs = [("dk", "dv")] if tiling.width <= 128 else [("dk",), ("dv",)]  # two wide totals overflow the registers
-    return dq, *(x for wanted in runs for x in key_gradients(inputs, mask, reach, scale, tiling, wanted))
+    tiling = choose_tiling(DQ, q, mask)
+    given = {"shift": _shift(out, d_out, log_normalizer)} if tiling.wide else {"out": out}  # no room for a wide `out`
+    dq, inputs["shift"] = query_gradient(inputs | given, mask, reach, scale, tiling)
+    gradients = [dq]
+    for wanted, table in [(("dk",), DKV), (("dv",), DV)] if tiling.wide else [(("dk", "dv"), DKV)]:
+        gradients += key_gradients(inputs, mask, reach, scale, choose_tiling(table, q, mask.transposed()), wanted)
+    return tuple(gradients)
+
+
+def _shift(out: jax.Array, d_out: jax.Array, like: jax.Array) -> jax.Array:
+    """Each row's `-Σ out·d_out`."""
+    shift = -jnp.sum(out.astype(jnp.float32) * d_out.astype(jnp.float32), -1).swapaxes(1, 2)
+    return jnp.pad(shift, ((0, 0), (0, 0), (0, like.shape[2] - shift.shape[2])))
 
 
 def _keys_per_query(mask: Mask) -> int:

@@ -12,9 +12,10 @@ from pallas_kernels.hopper import ROWS, Tiles
 
 # By head width: (consumers, columns of a block, blocks of columns in flight, blocks of rows held).
 # Each fills most of the 227 KiB of shared memory, and keeps a consumer within 240 registers.
-FORWARD = {32: (2, 128, 4, 2), 64: (2, 128, 4, 2), 128: (2, 128, 2, 2), 192: (2, 64, 2, 1), 256: (2, 64, 2, 1)}
-DQ = {32: (2, 128, 4, 2), 64: (2, 128, 3, 2), 128: (2, 64, 3, 1), 192: (1, 64, 2, 1), 256: (1, 64, 1, 1)}
-DKV = {32: (2, 128, 4, 2), 64: (2, 128, 3, 2), 128: (2, 64, 3, 1), 192: (2, 64, 1, 1), 256: (2, 64, 1, 1)}
+FORWARD = {32: (2, 128, 4, 2), 64: (2, 128, 4, 2), 128: (2, 128, 2, 2), 192: (2, 64, 3, 1), 256: (2, 64, 2, 1)}
+DQ = {32: (2, 128, 4, 2), 64: (2, 128, 3, 2), 128: (2, 64, 3, 1), 192: (2, 64, 2, 1), 256: (1, 64, 2, 1)}
+DKV = {32: (2, 128, 4, 2), 64: (2, 128, 3, 2), 128: (2, 64, 3, 1), 192: (2, 64, 2, 1), 256: (1, 64, 2, 1)}
+DV = {192: (2, 64, 3, 1), 256: (2, 64, 2, 1)}  # wide heads, for which DKV serves dk alone
 ONE_PASS = {64: (2, 128, 2, 1), 128: (2, 64, 2, 1)}
 
 
@@ -31,6 +32,11 @@ class Tiling:
     @property
     def block_rows(self) -> int:
         return self.consumers * ROWS
+
+    @property
+    def wide(self) -> bool:
+        """Whether a consumer's registers hold only one total."""
+        return self.width > 128
 
     @property
     def chunks(self) -> int:
