@@ -19,6 +19,7 @@ from nnjax.data.images import ImageSource, Preprocessing
 from nnjax.data.tokenizer import SubwordTokenizer, Tokenizer
 from nnjax.generation.text import Conversation, decode_pieces, encode_end_token, encode_prompt
 from nnjax.models import GPT, Model
+from pallas_kernels.backends import WITHOUT_TRITON
 
 Prompt = str | Conversation
 
@@ -136,7 +137,7 @@ def _as_list(images: ImageSource | Sequence[ImageSource]) -> list[ImageSource]:
     return [images] if isinstance(images, str | os.PathLike | Image.Image) else list(images)
 
 
-@partial(jax.jit, static_argnames=("graph", "preprocessing"))
+@partial(jax.jit, static_argnames=("graph", "preprocessing"), compiler_options=WITHOUT_TRITON)
 def _probabilities(
     graph: nnx.GraphDef, weights: nnx.State, preprocessing: Preprocessing, pixels: jax.Array
 ) -> jax.Array:

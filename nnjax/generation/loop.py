@@ -14,6 +14,7 @@ from nnjax.checks import check_sizes
 from nnjax.generation.sampling import Sampler
 from nnjax.models.common import weights_dtype
 from nnjax.models.gpt import GPT, Cache
+from pallas_kernels.backends import WITHOUT_TRITON
 
 _SHORTEST_PREFILL = 32
 _SHORTEST_CACHE = 128
@@ -52,10 +53,11 @@ def stream(
     """
     config, sampler = model.config, Sampler.init(**sampling)
     check_sizes(max_new_tokens=max_new_tokens, stride=stride)
-    rows = [np.asarray(prompt).tolist() for prompt in prompts]
+    arrays = list(map(np.asarray, prompts))
+    rows = [array.tolist() for array in arrays]
     if not rows or not all(rows):
         raise ValueError("The prompt is empty. Give at least one character to continue.")
-    if min(map(min, rows)) < 0 or max(map(max, rows)) >= config.vocab_size:
+    if (ids := np.concatenate(arrays)).min() < 0 or ids.max() >= config.vocab_size:
         raise ValueError(f"A prompt has a token outside the model's ids, 0 to {config.vocab_size - 1}.")
 
     vocab_size, ended = min(vocab_size or config.vocab_size, config.vocab_size), np.zeros((len(rows), 1), bool)
@@ -120,7 +122,7 @@ def _bucket(size: int, shortest: int) -> int:
     return power * 3 // 4 if max(size, shortest) <= power * 3 // 4 else power
 
 
-@partial(jax.jit, static_argnames=("structure", "vocab_size", "capacity"))
+@partial(jax.jit, static_argnames=("structure", "vocab_size", "capacity"), compiler_options=WITHOUT_TRITON)
 def _prefill(
     structure: Any,
     weights: list[Array],
@@ -142,6 +144,7 @@ def _prefill(
     return state, state.tokens[:, None]
 
 
+# This keeps XLA's Triton kernels, without which a batch of 32 decodes a tenth slower.
 @partial(jax.jit, static_argnames=("structure", "vocab_size", "steps"), donate_argnames="state")
 def _decode(
     structure: Any, weights: list[Array], sampler: Sampler, state: _State, *, vocab_size: int, steps: int

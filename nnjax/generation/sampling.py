@@ -20,7 +20,7 @@ class Sampler:
     The numbers are leaves, so that other values need no compiling.
     """
 
-    key: PRNGKeyArray
+    key: PRNGKeyArray | None
     repetition_penalty: float | None
     temperature: float | None
     top_p: float | None
@@ -44,10 +44,11 @@ class Sampler:
             raise ValueError(f"top_p is {top_p}, but must be above 0 and at most 1.")
         if not 0 < repetition_penalty < math.inf:
             raise ValueError(f"repetition_penalty is {repetition_penalty}, but must be above 0. 1 is no penalty.")
+        greedy = temperature < np.finfo(np.float32).tiny
         sampler = cls(
-            key=jax.random.key(seed),
+            key=None if greedy else jax.random.key(seed),
             repetition_penalty=None if repetition_penalty == 1 else float(repetition_penalty),
-            temperature=None if temperature < np.finfo(np.float32).tiny else float(temperature),
+            temperature=None if greedy else float(temperature),
             top_p=None if top_p == 1 else float(top_p),
             top_k=top_k,
         )
@@ -61,7 +62,7 @@ class Sampler:
         if self.repetition_penalty is not None and seen is not None:
             penalised = jnp.where(logits < 0, logits * self.repetition_penalty, logits / self.repetition_penalty)
             logits = jnp.where(seen, penalised, logits)
-        if self.temperature is None:
+        if self.key is None or self.temperature is None:
             return logits.argmax(-1).astype(jnp.int32)
         logits, ids = (logits - logits.max(-1, keepdims=True)) / self.temperature, None
         if self.top_k is not None and self.top_k < logits.shape[1]:

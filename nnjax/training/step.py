@@ -13,6 +13,7 @@ from nnjax.losses import Total
 from nnjax.sharding import Layout
 from nnjax.training.clipping import global_norm
 from nnjax.training.objectives import Objective
+from pallas_kernels.backends import WITHOUT_TRITON
 
 
 class Weights(NamedTuple):
@@ -104,8 +105,7 @@ def _checked(measures: Any, *needed: str) -> dict[str, Total]:
 
 def _compiler_options() -> dict[str, bool] | None:
     return {
-        # XLA spends most of its time trying Triton kernels, which gain nothing on cuBLAS and its own here.
-        "gpu": {"xla_gpu_enable_triton_gemm": False, "xla_gpu_experimental_enable_fusion_autotuner": False},
+        "gpu": WITHOUT_TRITON,
         # Otherwise XLA copies each weight and moment before it updates them in place.
         "cpu": {"xla_cpu_copy_insertion_use_region_analysis": True},
     }.get(jax.default_backend())
