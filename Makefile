@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo install test test-slow test-parity test-notebooks test-gpu lint benchmarks
+.PHONY: demo install test test-slow test-parity test-notebooks test-gpu test-memcheck lint benchmarks
 
 demo: install
 	$(BIN)/nnjax train demo --out $(RUN)
@@ -26,6 +26,11 @@ test-notebooks: install $(VENV)/installed-notebooks
 # JAX_PLATFORMS makes a missing GPU an error, where the GPU tests would otherwise skip.
 test-gpu: install $(VENV)/installed-cuda
 	JAX_PLATFORMS=cuda,cpu $(BIN)/pytest
+
+# Each array gets an allocation of its own, so that a stray access shows. The sanitizer crashes with pytest's workers.
+test-memcheck: install $(VENV)/installed-cuda
+	JAX_PLATFORMS=cuda,cpu XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --report-api-errors no \
+		--error-exitcode 1 $(BIN)/python -m pytest tests/kernels/test_attention.py -k hopper
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
