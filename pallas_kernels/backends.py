@@ -13,7 +13,7 @@ FUSE_FROM = (
 )  # elements of an input. Smaller ones stay in the L2 cache, and a kernel would not repay its compiling.
 WARP_WIDTH = 1024  # the widest row that the registers of one warp hold, with its gradients
 # For jit's `compiler_options`. On a GPU, XLA spends most of its time trying Triton kernels, which gain nothing on
-# cuBLAS and its own in a transformer. Other devices ignore these.
+# cuBLAS and its own in a transformer, except in decoding. Other devices ignore these.
 WITHOUT_TRITON = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_experimental_enable_fusion_autotuner": False}
 
 # Both switches are part of jit's cache key, so flipping one retraces.

@@ -70,7 +70,6 @@ def key_gradients(
         def _(index: jax.Array) -> None:
             (block, head), step = visit(job, index), job.step + index
             slot, own = refs.q_ring.receive(step), hopper.unhoisted(held, step)
-            slot = hopper.unhoisted(slot, step) if tiling.stages == 1 else slot
             queries, d_rows = refs.q_tiles.chunks(slot), refs.d_out_tiles.chunks(slot)
             log_normalizer, shift = (refs.statistics.at[slot, row, :block_q] for row in range(2))
             # Products take all of shared memory's bandwidth, so it is read before they start, if registers allow.

@@ -21,7 +21,7 @@ from pallas_kernels.hopper import ROWS, Ring, per_row
 def query_gradient(
     inputs: dict[str, jax.Array], mask: Mask, reach: jax.Array | None, scale: float, tiling: Tiling
 ) -> tuple[jax.Array, ...]:
-    """dq, and each row's `shift`, from `q`, `k`, `v`, `d_out`, `log_normalizer`, and `out` or `shift`."""
+    """dq, and each row's `shift = -Σ out·d_out`, from `q`, `k`, `v`, `d_out`, `log_normalizer`, `out` or `shift`."""
     q, kept = inputs["q"], [name for name in ("q", "d_out", "out") if name in inputs]
     group = q.shape[2] // inputs["k"].shape[2]
     to_exponent = scale * math.log2(math.e)
