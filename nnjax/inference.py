@@ -20,6 +20,7 @@ from nnjax.data.tokenizer import SubwordTokenizer, Tokenizer
 from nnjax.generation.text import Conversation, decode_pieces, encode_end_token, encode_prompt
 from nnjax.models import GPT, Model
 from pallas_kernels.backends import WITHOUT_TRITON
+from pallas_kernels.compiling import kernels_unless_few
 
 Prompt = str | Conversation
 
@@ -141,5 +142,7 @@ def _as_list(images: ImageSource | Sequence[ImageSource]) -> list[ImageSource]:
 def _probabilities(
     graph: nnx.GraphDef, weights: nnx.State, preprocessing: Preprocessing, pixels: jax.Array
 ) -> jax.Array:
-    logits = nnx.merge(graph, weights)(preprocessing.normalize(pixels))
+    model = nnx.merge(graph, weights)
+    with kernels_unless_few(len(pixels) * getattr(model.config, "num_patches", 1)):
+        logits = model(preprocessing.normalize(pixels))
     return ops.softmax(ops.widen(logits[:, : len(preprocessing.classes)]))

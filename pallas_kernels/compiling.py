@@ -1,26 +1,48 @@
-"""Compiling a program's Hopper kernels on all cores. XLA takes them one after another, in about 0.7 s each."""
+"""Shortening the wait for Hopper kernels. XLA compiles them one after another, in about 0.7 s each."""
 
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import jax
 from jax.extend.mlir import ir
 
+from pallas_kernels import backends
+
 _MOSAIC_GPU = "mosaic_gpu_v2"
+_FEW_TOKENS = 256
+
+
+def kernels_unless_few(tokens: int) -> AbstractContextManager[None]:
+    """For a single pass over few tokens, a kernel saves microseconds, and takes seconds to lower and compile."""
+    return backends.use_references() if tokens <= _FEW_TOKENS and backends.target() == "hopper" else nullcontext()
+
+
+def on_all_cores(jitted: Any) -> Callable[..., Any]:
+    """`jitted`, with `compiling_kernels` around its first call, and again for each new value of a keyword `sizes`."""
+    seen = set()
+
+    @functools.wraps(jitted, updated=())
+    def call(*arguments: Any, sizes: Hashable = None, **options: Any) -> Any:
+        with nullcontext() if sizes in seen else compiling_kernels(jitted.lower(*arguments, **options)):
+            seen.add(sizes)
+            return jitted(*arguments, **options)  # which reuses the lowering
+
+    return call
 
 
 @contextmanager
-def compiling_kernels(lowered: jax.stages.Lowered, device: jax.Device | None = None) -> Iterator[None]:
+def compiling_kernels(lowered: jax.stages.Lowered) -> Iterator[None]:
     """Compile the program inside this, and XLA finds its kernels in Mosaic's cache, which lasts for the process.
 
     A kernel that does not compile raises when XLA reaches it.
     """
     pool = ThreadPoolExecutor(os.cpu_count())
     for kernel in reversed(kernels_of(lowered)):  # With few cores, this and XLA meet in the middle.
-        pool.submit(compile_alone, kernel, device or jax.local_devices()[0])
+        pool.submit(compile_alone, kernel, jax.local_devices()[0])
     try:
         yield
     finally:

@@ -15,6 +15,7 @@ from nnjax.generation.sampling import Sampler
 from nnjax.models.common import weights_dtype
 from nnjax.models.gpt import GPT, Cache
 from pallas_kernels.backends import WITHOUT_TRITON
+from pallas_kernels.compiling import kernels_unless_few, on_all_cores
 
 _SHORTEST_PREFILL = 32
 _SHORTEST_CACHE = 128
@@ -93,10 +94,12 @@ def _continue(
                 seen[index, rows[index][-seq_len - 1 if done else 0 :]] = True
         capacity = min(_bucket(end + room, _SHORTEST_CACHE), seq_len)
         inputs = tokens, first, np.int32(end), np.int32(done), seen
-        state, new = _prefill(structure, weights, sampler, *inputs, vocab_size=vocab_size, capacity=capacity)
+        options = {"vocab_size": vocab_size, "sizes": (model.config, tokens.shape, capacity)}
+        with kernels_unless_few(tokens.size):
+            state, new = _prefill(structure, weights, sampler, *inputs, capacity=capacity, **options)
         yield new
         for left in range(room, 0, -steps):
-            state, new = _decode(structure, weights, sampler, state, vocab_size=vocab_size, steps=steps)
+            state, new = _decode(structure, weights, sampler, state, steps=steps, **options)
             yield new if left >= steps else np.asarray(new)[:, :left]
 
     done = 0
@@ -122,6 +125,7 @@ def _bucket(size: int, shortest: int) -> int:
     return power * 3 // 4 if max(size, shortest) <= power * 3 // 4 else power
 
 
+@on_all_cores
 @partial(jax.jit, static_argnames=("structure", "vocab_size", "capacity"), compiler_options=WITHOUT_TRITON)
 def _prefill(
     structure: Any,
@@ -144,6 +148,7 @@ def _prefill(
     return state, state.tokens[:, None]
 
 
+@on_all_cores
 # This keeps XLA's Triton kernels, without which a batch of 32 decodes a tenth slower.
 @partial(jax.jit, static_argnames=("structure", "vocab_size", "steps"), donate_argnames="state")
 def _decode(

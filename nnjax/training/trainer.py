@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterable
-from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ from nnjax.metrics import Metrics
 from nnjax.sharding import Layout, snapshot
 from nnjax.training.objectives import Objective
 from nnjax.training.step import Outcome, State, Weights, has_finite_norm, make_eval_step, make_train_step, split
-from pallas_kernels.compiling import compiling_kernels
+from pallas_kernels.compiling import on_all_cores
 
 
 class Trainer:
@@ -35,9 +34,10 @@ class Trainer:
         _check_boxed(model)
         self._model, self._layout, self._init = model, layout, jax.jit(optimizer.init)
         graph = nnx.graphdef(model)
-        self._train_step = make_train_step(graph, optimizer, objective, layout, seed=seed, accumulate=accumulate)
-        self._eval_step = make_eval_step(graph, objective, layout)
-        self._compiled = False
+        self._train_step = on_all_cores(
+            make_train_step(graph, optimizer, objective, layout, seed=seed, accumulate=accumulate)
+        )
+        self._eval_step = on_all_cores(make_eval_step(graph, objective, layout))
 
     def start(self) -> None:
         # Copies, since a clone or another block may share the arrays. Placing alone may share them too.
@@ -55,10 +55,7 @@ class Trainer:
 
     def step(self, batch: Any, step: int) -> Outcome:
         """Returns before the devices have finished. `Layout.share_out` must have placed the batch."""
-        arguments = self._state, batch, step
-        with nullcontext() if self._compiled else compiling_kernels(self._train_step.lower(*arguments)):
-            self._state, outcome = self._train_step(*arguments)  # which reuses the lowering
-        self._compiled = True
+        self._state, outcome = self._train_step(self._state, batch, step)
         return outcome
 
     def evaluate(self, batches: Iterable[Any]) -> Metrics:
@@ -100,7 +97,7 @@ def _check_boxed(model: nnx.Module) -> None:
 def evaluate(model: nnx.Module, objective: Objective, batches: Iterable[Any]) -> Metrics:
     """The mean of each of the objective's measures over all the batches."""
     graph, weights = split(model)
-    return _means(make_eval_step(graph, objective, Layout()), weights, map(snapshot, batches))
+    return _means(on_all_cores(make_eval_step(graph, objective, Layout())), weights, map(snapshot, batches))
 
 
 def _means(eval_step: Any, weights: Weights, batches: Iterable[Any]) -> Metrics:

@@ -1,10 +1,11 @@
+import contextlib
 import threading
 
 import jax
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import assume_target, backends, compiling, residual_norm
+from pallas_kernels import assume_target, attention_backend, backends, compiling, residual_norm
 
 
 @jax.jit
@@ -35,6 +36,27 @@ def test_each_distinct_kernel_compiles_once_and_side_by_side(lowered, monkeypatc
         all_three.wait()
     assert len(seen) == len(set(seen)) == 2
     assert all(b"norm_mosaic_gpu" in module for module in seen)
+
+
+def test_only_a_first_call_looks_for_kernels_and_nothing_is_traced_twice(monkeypatch):
+    traced, searched = [], []
+    monkeypatch.setattr(
+        compiling, "compiling_kernels", lambda lowered: contextlib.nullcontext(searched.append(lowered))
+    )
+    repeat = compiling.on_all_cores(
+        jax.jit(lambda x, count: traced.append(count) or x * count, static_argnames="count")
+    )
+    assert [int(repeat(2, count=count, sizes=count)) for count in (3, 3, 4, 3)] == [6, 6, 8, 6]
+    assert (traced, len(searched)) == ([3, 4], 2)
+
+
+@pytest.mark.parametrize(
+    ("target", "tokens", "expected"), [("hopper", 256, "reference"), ("hopper", 257, "hopper"), ("cpu", 1, "xla")]
+)
+def test_few_tokens_do_without_kernels(target, tokens, expected):
+    x = jax.ShapeDtypeStruct((1, tokens, 2, 64), jnp.bfloat16)
+    with assume_target(target), compiling.kernels_unless_few(tokens):
+        assert attention_backend(x, x, x) == expected
 
 
 @pytest.mark.gpu

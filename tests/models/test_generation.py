@@ -120,9 +120,10 @@ def test_each_row_stops_before_its_end_token():
 def test_other_prompts_and_numbers_compile_nothing():
     config = gpt_config(num_layers=1, seq_len=300)
     generate(random_model(config), [[1]], 5, temperature=0.5, top_p=0.5)
-    compiled = loop._prefill._cache_size(), loop._decode._cache_size()
+    prefill, decode = loop._prefill.__wrapped__, loop._decode.__wrapped__
+    compiled = prefill._cache_size(), decode._cache_size()
     [row] = generate(random_model(config), [[2] * 30], 90, temperature=9, top_p=0.9, seed=3)
-    assert (len(row), loop._prefill._cache_size(), loop._decode._cache_size()) == (90, *compiled)
+    assert (len(row), prefill._cache_size(), decode._cache_size()) == (90, *compiled)
 
 
 @pytest.mark.slow
