@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -17,10 +18,12 @@ from nnjax.data.progress import Track, untracked
 from nnjax.data.text import evaluation_batches
 from nnjax.inference import Loaded
 from nnjax.models import GPTConfig
+from pallas_kernels.compiling import kernels_unless
 
 _LONGEST_DEFAULT = 1024
 _TOKENS_PER_BATCH = 1024
 _IMAGES_PER_BATCH = 32
+_FEW_BATCHES = 256
 
 
 def evaluate(
@@ -49,7 +52,9 @@ def evaluate(
         raise ValueError(f"seq_len is {seq_len:,}, but the model reads at most {config.seq_len:,} tokens.")
     batch_size = math.ceil(_TOKENS_PER_BATCH / seq_len)
     batches = evaluation_batches(data, loaded.tokenizer, seq_len, batch_size, config.vocab_size, text_key, track)
-    loss = training.evaluate(loaded.model, training.next_token(), batches)["loss"]
+    ahead = list(islice(batches, _FEW_BATCHES))
+    with kernels_unless(len(ahead) < _FEW_BATCHES and seq_len <= _TOKENS_PER_BATCH):
+        loss = training.evaluate(loaded.model, training.next_token(), chain(ahead, batches))["loss"]
     return {"loss": loss, "perplexity": float(np.exp(loss))}
 
 

@@ -20,7 +20,7 @@ from nnjax.data.tokenizer import SubwordTokenizer, Tokenizer
 from nnjax.generation.text import Conversation, decode_pieces, encode_end_token, encode_prompt
 from nnjax.models import GPT, Model
 from pallas_kernels.backends import WITHOUT_TRITON
-from pallas_kernels.compiling import kernels_unless_few
+from pallas_kernels.compiling import FEW_TOKENS, kernels_unless
 
 Prompt = str | Conversation
 
@@ -143,6 +143,6 @@ def _probabilities(
     graph: nnx.GraphDef, weights: nnx.State, preprocessing: Preprocessing, pixels: jax.Array
 ) -> jax.Array:
     model = nnx.merge(graph, weights)
-    with kernels_unless_few(len(pixels) * getattr(model.config, "num_patches", 1)):
+    with kernels_unless(len(pixels) * getattr(model.config, "num_patches", 1) <= FEW_TOKENS):
         logits = model(preprocessing.normalize(pixels))
     return ops.softmax(ops.widen(logits[:, : len(preprocessing.classes)]))

@@ -26,6 +26,10 @@ def use_references() -> AbstractContextManager[None]:
     return _references(True)
 
 
+def using_references() -> bool:
+    return bool(_references.value)
+
+
 def assume_target(name: Target) -> AbstractContextManager[None]:
     """Choose backends as if on another device, to lower, export or interpret a program without having one."""
     if name not in get_args(Target):
@@ -86,7 +90,7 @@ def choose(implementation: str | None, refusals: Mapping[str, str | None]) -> st
     """
     refusals = {**refusals, "reference": None}
     if implementation is None:
-        return "reference" if _references.value else next(name for name, why in refusals.items() if why is None)
+        return "reference" if using_references() else next(name for name, why in refusals.items() if why is None)
     if implementation not in refusals:
         raise ValueError(f"Unknown implementation {implementation!r}; choose from {', '.join(refusals)}, or None.")
     if refusals[implementation] is not None:

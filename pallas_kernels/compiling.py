@@ -13,12 +13,12 @@ from jax.extend.mlir import ir
 from pallas_kernels import backends
 
 _MOSAIC_GPU = "mosaic_gpu_v2"
-_FEW_TOKENS = 256
+FEW_TOKENS = 256  # In a pass over so few, kernels save next to nothing, however often it is repeated.
 
 
-def kernels_unless_few(tokens: int) -> AbstractContextManager[None]:
-    """For a single pass over few tokens, a kernel saves microseconds, and takes seconds to lower and compile."""
-    return backends.use_references() if tokens <= _FEW_TOKENS and backends.target() == "hopper" else nullcontext()
+def kernels_unless(brief: bool) -> AbstractContextManager[None]:
+    """Kernels take seconds to lower, even from a warm cache, and a `brief` job does not repay that."""
+    return backends.use_references() if brief and backends.target() == "hopper" else nullcontext()
 
 
 def on_all_cores(jitted: Any) -> Callable[..., Any]:

@@ -20,6 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+_SHORT_TEXT = 4096  # characters of prompt and new tokens, on which kernels would save about a second at most
+
 Config = Annotated[str, typer.Argument(help="A YAML file, or the name of a shipped recipe such as demo.")]
 Overrides = Annotated[list[str] | None, typer.Argument(help="Settings such as train.steps=100.", show_default=False)]
 Model = Annotated[str, typer.Argument(help="A run, a model's folder, or a hub name such as openai-community/gpt2.")]
@@ -92,9 +94,10 @@ def generate(
 ) -> None:
     """Print a prompt and its continuation, or the answer to it, as it is made."""
     from nnjax.loading import load
+    from pallas_kernels.compiling import kernels_unless
 
     messages = [{"role": "system", "content": system or ""}, {"role": "user", "content": prompt}]
-    with _errors_as_messages():
+    with _errors_as_messages(), kernels_unless(len(system or "") + len(prompt) + max_new_tokens <= _SHORT_TEXT):
         loaded = load(model, dtype, best=best)
         pieces = loaded.stream(
             prompt if system is None else messages,

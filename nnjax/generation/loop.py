@@ -14,8 +14,8 @@ from nnjax.checks import check_sizes
 from nnjax.generation.sampling import Sampler
 from nnjax.models.common import weights_dtype
 from nnjax.models.gpt import GPT, Cache
-from pallas_kernels.backends import WITHOUT_TRITON
-from pallas_kernels.compiling import kernels_unless_few, on_all_cores
+from pallas_kernels.backends import WITHOUT_TRITON, using_references
+from pallas_kernels.compiling import FEW_TOKENS, kernels_unless, on_all_cores
 
 _SHORTEST_PREFILL = 32
 _SHORTEST_CACHE = 128
@@ -95,11 +95,12 @@ def _continue(
         capacity = min(_bucket(end + room, _SHORTEST_CACHE), seq_len)
         inputs = tokens, first, np.int32(end), np.int32(done), seen
         options = {"vocab_size": vocab_size, "sizes": (model.config, tokens.shape, capacity)}
-        with kernels_unless_few(tokens.size):
+        with kernels_unless(tokens.size <= FEW_TOKENS):
             state, new = _prefill(structure, weights, sampler, *inputs, capacity=capacity, **options)
         yield new
+        decode = _decode_without_triton if using_references() else _decode
         for left in range(room, 0, -steps):
-            state, new = _decode(structure, weights, sampler, state, steps=steps, **options)
+            state, new = decode(structure, weights, sampler, state, steps=steps, **options)
             yield new if left >= steps else np.asarray(new)[:, :left]
 
     done = 0
@@ -148,10 +149,7 @@ def _prefill(
     return state, state.tokens[:, None]
 
 
-@on_all_cores
-# This keeps XLA's Triton kernels, without which a batch of 32 decodes a tenth slower.
-@partial(jax.jit, static_argnames=("structure", "vocab_size", "steps"), donate_argnames="state")
-def _decode(
+def _add_tokens(
     structure: Any, weights: list[Array], sampler: Sampler, state: _State, *, vocab_size: int, steps: int
 ) -> tuple[_State, Int[Array, "batch steps"]]:
     def advance(state: _State, _: None) -> tuple[_State, Array]:
@@ -161,6 +159,20 @@ def _decode(
 
     state, tokens = jax.lax.scan(advance, state, length=steps)
     return state, tokens.T
+
+
+# XLA's Triton kernels take a second to choose, and decode a batch of 32 a tenth faster.
+_decode, _decode_without_triton = (
+    on_all_cores(
+        jax.jit(
+            _add_tokens,
+            static_argnames=("structure", "vocab_size", "steps"),
+            donate_argnames="state",
+            compiler_options=options,
+        )
+    )
+    for options in (None, WITHOUT_TRITON)
+)
 
 
 def _draw(sampler: Sampler, logits: Array, step: Array, seen: Array | None, cache: Cache) -> _State:

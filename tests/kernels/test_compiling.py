@@ -51,11 +51,11 @@ def test_only_a_first_call_looks_for_kernels_and_nothing_is_traced_twice(monkeyp
 
 
 @pytest.mark.parametrize(
-    ("target", "tokens", "expected"), [("hopper", 256, "reference"), ("hopper", 257, "hopper"), ("cpu", 1, "xla")]
+    ("target", "brief", "expected"), [("hopper", True, "reference"), ("hopper", False, "hopper"), ("cpu", True, "xla")]
 )
-def test_few_tokens_do_without_kernels(target, tokens, expected):
-    x = jax.ShapeDtypeStruct((1, tokens, 2, 64), jnp.bfloat16)
-    with assume_target(target), compiling.kernels_unless_few(tokens):
+def test_brief_jobs_do_without_kernels(target, brief, expected):
+    x = jax.ShapeDtypeStruct((1, 256, 2, 64), jnp.bfloat16)
+    with assume_target(target), compiling.kernels_unless(brief):
         assert attention_backend(x, x, x) == expected
 
 

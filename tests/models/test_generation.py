@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +10,7 @@ from flax import nnx
 from nnjax import GPT
 from nnjax.generation import Sampler, generate, loop
 from nnjax.layers import Linear, layer
+from pallas_kernels import use_references
 from tests import oracles
 from tests.helpers import assert_close, gpt_config, jit, normal, random_model
 
@@ -75,6 +77,21 @@ def test_decoding_in_bfloat16_gives_the_logits_of_a_full_pass(scheme):
         if slot % 65 == 4:
             rows = (row[start : slot + 1] for row, start in zip(tokens, first, strict=True))
             assert_close(logits, [next_logits(model, row) for row in rows], 0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("length", "backends"), [(5, nullcontext), (150, nullcontext), (5, use_references)], ids=["short", "long", "plain"]
+)
+def test_greedy_tokens_in_bfloat16_are_the_likeliest_to_rounding(length, backends):
+    model = random_model(gpt_config(d_model=128, d_ff=256, seq_len=200, dtype="bfloat16"))
+    model = jax.tree.map(lambda array: array / 4 if array.ndim == 2 else array, model)
+    prompts = [np.random.default_rng(size).integers(11, size=size).tolist() for size in (length, length - 2)]
+    with backends():
+        rows = generate(model, prompts, 20, temperature=0)
+    for prompt, row in zip(prompts, rows, strict=True):
+        logits = oracles.gpt(nnx.as_pure(model), np.array([prompt + row]))[0, -21:-1]
+        assert_close(logits[np.arange(20), row], logits.max(1), 0.02)
 
 
 @layer

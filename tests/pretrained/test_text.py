@@ -14,6 +14,7 @@ from nnjax.data.tokenizer import ByteTokenizer, SubwordTokenizer
 from nnjax.generation import sandbox
 from nnjax.generation.text import decode_pieces, encode_end_token, encode_prompt, render_chat
 from nnjax.inference import Loaded
+from pallas_kernels import assume_target, backends
 from tests.helpers import gpt_config, random_model
 from tests.pretrained.examples import example, sentence_pieces
 
@@ -43,6 +44,21 @@ def test_a_chat_is_the_continuation_of_its_template(loaded):
     assert loaded.generate([{"role": "user", "content": "a"}], 12, end_tokens=()) == [answer]
     assert "".join(loaded.stream("a", 12, chat=True, end_tokens=())) == answer
     assert loaded.generate("a", 12, chat=True, end_tokens=answer[-1]) == [answer.partition(answer[-1])[0]]
+
+
+@pytest.mark.parametrize(("count", "brief"), [(5, True), (5000, False)])
+def test_only_brief_commands_do_without_kernels(folder, tmp_path, monkeypatch, count, brief):
+    seen = []
+    monkeypatch.setattr(Loaded, "stream", lambda *_, **__: (seen.append(backends.using_references()) or c for c in "a"))
+    monkeypatch.setattr(
+        "nnjax.training.evaluate",
+        lambda _, __, batches: seen.append(backends.using_references()) or {"loss": len(list(batches))},
+    )
+    monkeypatch.setattr("nnjax.evaluation.evaluation_batches", lambda *_: iter(range(count // 10)))
+    with assume_target("hopper"):
+        CliRunner().invoke(app, ["generate", str(folder), "a", f"--max-new-tokens={count}"], catch_exceptions=False)
+        assert nnjax.evaluate(nnjax.load(folder), tmp_path)["loss"] == count // 10
+    assert seen == [brief, brief]
 
 
 def test_the_command_prints_the_prompt_or_the_answer_alone(folder, loaded):
