@@ -15,6 +15,7 @@ from PIL import Image
 
 import nnjax
 from nnjax.generation.text import encode_prompt
+from nnjax.pretrained import Files
 from tests.helpers import cast
 
 GPT2, SMOL, VIT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "google/vit-base-patch16-224"
@@ -31,8 +32,18 @@ def assert_within(ours, theirs, tolerance=1e-3):
     assert error < tolerance
 
 
+def skip_unless_offered(name):
+    """Some mirrors of the hub lack SmolLM2. The other two models must be there, and take the same way in."""
+    if name == SMOL:
+        try:
+            Files.open(name)
+        except FileNotFoundError as error:
+            pytest.skip(str(error))
+
+
 @pytest.fixture(scope="module", params=[GPT2, SMOL])
 def pair(request):
+    skip_unless_offered(request.param)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(request.param, dtype=torch.float32)
     return nnjax.load(request.param, "float32"), theirs, transformers.AutoTokenizer.from_pretrained(request.param)
 
@@ -111,6 +122,7 @@ print([peak() - before, sum(leaf.nbytes for leaf in jax.tree.leaves(model))])
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("name", [GPT2, SMOL, VIT])
 def test_loading_needs_little_more_memory_than_the_weights(name):
+    skip_unless_offered(name)
     used, weights = json.loads(subprocess.check_output([sys.executable, "-c", MEASURE_MEMORY, name]))
     print(f"{used / 2**20:.0f} MiB for weights of {weights / 2**20:.0f} MiB")
     assert used < 1.25 * weights
