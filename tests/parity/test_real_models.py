@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import constants
 from matplotlib import cbook
 from PIL import Image
 
@@ -121,8 +122,9 @@ print([peak() - before, sum(leaf.nbytes for leaf in jax.tree.leaves(model))])
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("name", [GPT2, SMOL, VIT])
-def test_loading_needs_little_more_memory_than_the_weights(name):
+def test_loading_needs_little_more_memory_than_the_weights(name, monkeypatch):
     skip_unless_offered(name)
+    monkeypatch.setenv("HF_HUB_CACHE", constants.HF_HUB_CACHE)  # Otherwise the new process downloads it again.
     used, weights = json.loads(subprocess.check_output([sys.executable, "-c", MEASURE_MEMORY, name]))
     print(f"{used / 2**20:.0f} MiB for weights of {weights / 2**20:.0f} MiB")
     assert used < 1.25 * weights
